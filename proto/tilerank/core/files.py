@@ -1,0 +1,52 @@
+"""Writing a file so that no reader, and no crash, ever sees part of it."""
+
+import contextlib
+import fcntl
+import os
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+
+from tilerank.core.errors import InvalidInput
+
+
+@contextlib.contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """Yields a scratch path, which takes the place of `path` if the block ends without an error."""
+    target = Path(path).resolve()
+    check_writable(target)
+    scratch = target.with_name(f".{uuid.uuid4().hex}{target.suffix}")
+    try:
+        yield scratch
+        with scratch.open("rb") as written:
+            os.fsync(written.fileno())
+        if target.exists():
+            scratch.chmod(target.stat().st_mode)
+        scratch.replace(target)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def locked(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Excludes other processes. The lock is a file beside `path`, which may itself be replaced meanwhile."""
+    with open(f"{os.path.realpath(path)}.lock", "a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def check_writable(path: Path) -> None:
+    """For use before long work, so that a mistyped path does not waste it."""
+    if not path.parent.is_dir():
+        raise InvalidInput(f"can't write {path}: the folder {path.parent} does not exist")
+    if path.exists() and not path.is_file():
+        raise InvalidInput(f"can't write {path}: it is not an ordinary file")
+
+
+def stamp(path: str | os.PathLike[str]) -> tuple[int, ...]:
+    """Changes whenever the file does."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return ()
+    return status.st_ino, status.st_size, status.st_mtime_ns

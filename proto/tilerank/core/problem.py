@@ -1,0 +1,107 @@
+"""A GEMM to find a kernel for."""
+
+import functools
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+from tilerank.core.errors import InvalidInput
+from tilerank.core.gpus import gpu_key
+
+# Model files refer to these words by position: append only.
+OPS = ("mm", "addmm", "bmm", "baddbmm")
+DTYPES = ("bf16", "fp16", "tf32", "fp32")
+LAYOUTS = ("nn", "nt", "tn", "tt")
+EPILOGUES = ("none", "relu", "gelu", "residual", "gated")
+WORDS = {"op": OPS, "dtype": DTYPES, "layout": LAYOUTS, "epilogue": EPILOGUES}
+
+SIZES = ("m", "n", "k", "batch")
+FIELDS = (*SIZES, *WORDS, "gpu")
+ITEMSIZE = {"bf16": 2, "fp16": 2, "tf32": 4, "fp32": 4}
+TORCH_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "tf32": "float32", "fp32": "float32"}
+MAX_SIZE = 2**31 - 1
+
+_SPELLINGS = {"bfloat16": "bf16", "float16": "fp16", "half": "fp16", "float32": "fp32", "float": "fp32"}
+_BATCHED = {"mm": "bmm", "addmm": "baddbmm"}
+
+
+@dataclass(frozen=True, slots=True, init=False)
+class Problem:
+    """`batch` products of an m x k matrix A and a k x n matrix B.
+
+    `layout` has a letter for A and one for B: `n` is row-major and `t` transposed, so `nn.Linear` is `nt`.
+    `epilogue` is the pointwise work that follows: `relu` stands for a bias and any cheap activation, `gelu`
+    for a costly one, and `residual` and `gated` for those two with a second m x n tensor to read or write.
+    Other spellings, such as `torch.bfloat16`, are stored in their standard form.
+    """
+
+    m: int
+    n: int
+    k: int
+    dtype: str
+    layout: str
+    epilogue: str
+    op: str
+    batch: int
+    gpu: str
+
+    def __init__(
+        self,
+        m: int,
+        n: int,
+        k: int,
+        dtype: object = "bf16",
+        layout: str = "nt",
+        epilogue: str = "none",
+        op: str = "mm",
+        batch: int = 1,
+        gpu: str = "h100",
+    ) -> None:
+        put = object.__setattr__
+        put(self, "m", whole_number("m", m))
+        put(self, "n", whole_number("n", n))
+        put(self, "k", whole_number("k", k))
+        put(self, "batch", whole_number("batch", batch))
+        op, dtype, layout, epilogue, gpu = _standard(str(op), str(dtype), str(layout), str(epilogue), str(gpu))
+        put(self, "op", _BATCHED.get(op, op) if batch > 1 else op)
+        put(self, "dtype", dtype)
+        put(self, "layout", layout)
+        put(self, "epilogue", epilogue)
+        put(self, "gpu", gpu)
+
+    def __str__(self) -> str:
+        batch = f"{self.batch}x" if self.batch > 1 else ""
+        epilogue = "" if self.epilogue == "none" else f" + {self.epilogue}"
+        return f"{self.op} {batch}{self.m}x{self.n}x{self.k} {self.dtype} {self.layout}{epilogue}"
+
+    def encoded(self) -> tuple[int, ...]:
+        """The row that a model takes: the sizes, then the position of each word."""
+        return (self.m, self.n, self.k, self.batch, *_positions(self.op, self.dtype, self.layout, self.epilogue))
+
+
+def whole_number(name: str, value: Any, most: int = MAX_SIZE) -> int:
+    try:
+        number = 0 if value is True else operator.index(value)
+    except TypeError:
+        number = 0
+    if not 1 <= number <= most:
+        raise InvalidInput(f"{name} must be a whole number from 1 to {most:,}, not {value!r:.40}")
+    return number
+
+
+def standard_word(name: str, text: str) -> str:
+    word = text.strip().lower().removeprefix("torch.").removeprefix("aten.").removesuffix(".default")
+    word = _SPELLINGS.get(word, word)
+    if word not in WORDS[name]:
+        raise InvalidInput(f"{name} must be one of {', '.join(WORDS[name])}, not {text!r:.40}")
+    return word
+
+
+@functools.lru_cache(maxsize=1024)
+def _standard(*texts: str) -> tuple[str, ...]:
+    return (*map(standard_word, WORDS, texts), gpu_key(texts[-1]))
+
+
+@functools.cache
+def _positions(*words: str) -> tuple[int, ...]:
+    return tuple(known.index(word) for known, word in zip(WORDS.values(), words, strict=True))

@@ -1,0 +1,110 @@
+"""The lookup table: measured choices for exact problems, which win over a model's predictions."""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from tilerank.core.configs import Config, ConfigList, launches
+from tilerank.core.errors import NotCovered
+from tilerank.core.problem import FIELDS, Problem
+from tilerank.core.ranking import Choice, Query, Ranking
+
+ANY = "*"
+Rank = Callable[[Sequence[Query]], list[Ranking]]
+
+
+class Key(NamedTuple):
+    """A problem's fields. `layout`, `epilogue` and `gpu` may be `*`, which matches any."""
+
+    m: int
+    n: int
+    k: int
+    batch: int
+    op: str
+    dtype: str
+    layout: str
+    epilogue: str
+    gpu: str
+
+    @classmethod
+    def of(cls, problem: Problem) -> "Key":
+        return cls(*(getattr(problem, name) for name in FIELDS))
+
+    @classmethod
+    def parse(cls, fields: Mapping[str, Any]) -> "Key":
+        wild: dict[str, Any] = {name: ANY for name in cls._fields[6:] if fields.get(name, ANY) == ANY}
+        return cls.of(Problem(**{name: value for name, value in fields.items() if name not in wild}))._replace(**wild)
+
+
+class Entry(NamedTuple):
+    """A `config` of None is cuBLAS, with K cut into `splits` parts. `ms` is None where no time is known."""
+
+    config: Config | None
+    ms: float | None
+    splits: int = 1
+
+
+class Table:
+    """Each key's entries are best first. `foreign` marks one read from another program's format."""
+
+    def __init__(
+        self, entries: Mapping[Key, Iterable[Entry]] | None = None, digest: str = "", foreign: bool = False
+    ) -> None:
+        self.entries = {key: tuple(some) for key, some in (entries or {}).items()}
+        self.digest = digest
+        self.foreign = foreign
+
+    def find(self, problem: Problem) -> tuple[Entry, ...]:
+        key = Key.of(problem)
+        for rest in itertools.product(*((word, ANY) for word in key[6:])):
+            if found := self.entries.get(Key._make(key[:6] + rest)):
+                return found
+        return ()
+
+    def merged(self, newer: "Table") -> "Table":
+        """Where both have a key, the newer table's entries come first and replace those of the same config."""
+        entries = dict(self.entries)
+        for key, some in newer.entries.items():
+            configs = {entry.config for entry in some}
+            entries[key] = (*some, *(entry for entry in entries.get(key, ()) if entry.config not in configs))
+        return Table(entries)
+
+    def rank(self, queries: Sequence[Query], predict: Rank, shared_bytes: Callable[[str], int]) -> list[Ranking]:
+        """`predict`'s rankings, with this table's entries in front. A hit needs no model."""
+        hits = [self._usable(query, shared_bytes) for query in queries]
+        try:
+            rankings = predict(queries)
+        except NotCovered:
+            rankings = [
+                _if_covered(predict, q) if hit else predict([q])[0] for q, hit in zip(queries, hits, strict=True)
+            ]
+        each = zip(queries, hits, rankings, strict=True)
+        return [_in_front(query, hit, ranking, predict) if hit else ranking for query, hit, ranking in each]
+
+    def _usable(self, query: Query, shared_bytes: Callable[[str], int]) -> list[Entry]:
+        problem = query.problem
+
+        def usable(config: Config) -> bool:
+            offered = query.trim or config in query.configs.places
+            return offered and launches(config, problem, shared_bytes(problem.gpu))
+
+        return [entry for entry in self.find(problem) if entry.config is None or usable(entry.config)]
+
+
+def _if_covered(predict: Rank, query: Query) -> Ranking:
+    with contextlib.suppress(NotCovered):
+        return predict([query])[0]
+    return Ranking((), "table", "", in_range=False)
+
+
+def _in_front(query: Query, entries: list[Entry], ranking: Ranking, predict: Rank) -> Ranking:
+    predicted = dict(ranking.choices)
+    if untimed := [config for config, ms, _ in entries if config and ms is None and config not in predicted]:
+        listed = Query(query.problem, ConfigList.of(untimed), False, len(untimed))
+        predicted.update(_if_covered(predict, listed).choices)
+    times = {config: ms or predicted.get(config, math.nan) for config, ms, _ in entries}
+    times.update((config, ms) for config, ms in ranking.choices if config not in times)
+    kept = {None, *itertools.islice(filter(None, times), query.top_k)}
+    return ranking._replace(choices=tuple(Choice(*item) for item in times.items() if item[0] in kept), source="table")

@@ -1,0 +1,84 @@
+"""Table files: our own format, and recording from many processes at once."""
+
+import functools
+import hashlib
+import json
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+from tilerank.core import foreign_tables
+from tilerank.core.configs import Config, ConfigList
+from tilerank.core.errors import InvalidInput
+from tilerank.core.files import locked, replacing, stamp
+from tilerank.core.problem import whole_number
+from tilerank.core.table import Entry, Key, Table
+
+FORMAT_VERSION = 1
+MAX_TABLE_BYTES = 512 << 20
+
+
+def load(path: str | os.PathLike[str]) -> Table:
+    """Shared within the process for as long as the file stays the same."""
+    return _load(os.path.abspath(path), stamp(path))
+
+
+def save(table: Table, path: str | os.PathLike[str]) -> None:
+    with replacing(path) as scratch:
+        scratch.write_text(_to_json(table))
+
+
+def record(path: str | os.PathLike[str], additions: Table) -> None:
+    """Adds to a table file. Many processes may do so at once, and a file that can't be read is left alone."""
+    with locked(path):
+        earlier = load(path) if os.path.exists(path) else Table()
+        if earlier.foreign:
+            raise InvalidInput(f"{path} is in another program's format; convert it with `tilerank table convert`")
+        save(earlier.merged(additions), path)
+
+
+@functools.lru_cache(maxsize=2)
+def _load(path: str, _stamp: object) -> Table:
+    try:
+        if os.path.getsize(path) > MAX_TABLE_BYTES:
+            raise InvalidInput(f"it is larger than {MAX_TABLE_BYTES >> 20} MiB")
+        content = Path(path).read_bytes()
+        document = json.loads(content)
+        foreign = "tilerank_table" not in document
+        entries = foreign_tables.parse(document) if foreign else _parse(document)
+        if configs := {entry.config for some in entries.values() for entry in some if entry.config}:
+            ConfigList.of(configs)
+        return Table(entries, hashlib.sha256(content).hexdigest()[:16], foreign)
+    except OSError as error:
+        raise InvalidInput(f"can't read the table {path}: {error.strerror}") from error
+    except KeyError as error:
+        raise InvalidInput(f"{path} is not a usable table: {error} is missing") from error
+    except (ValueError, TypeError, AttributeError, RecursionError, SyntaxError) as error:
+        raise InvalidInput(f"{path} is not a usable table: {error}") from error
+
+
+def _parse(document: dict[str, Any]) -> dict[Key, list[Entry]]:
+    if (version := document["tilerank_table"]) != FORMAT_VERSION:
+        raise InvalidInput(f"its format version is {version} and this release reads {FORMAT_VERSION}; upgrade")
+    entries: dict[Key, list[Entry]] = {}
+    for fields in document["entries"]:
+        choices = [
+            Entry(
+                Config(*c["config"]) if c["config"] else None, c.get("ms"), whole_number("splits", c.get("splits", 1))
+            )
+            for c in fields.pop("choices")
+        ]
+        if not all(ms is None or 0 < ms < math.inf for _, ms, _ in choices):
+            raise InvalidInput(f"a time must be above zero, in the entry for {fields}")
+        entries.setdefault(Key.parse(fields), []).extend(choices)
+    return entries
+
+
+def _to_json(table: Table) -> str:
+    """One problem a line, so that tables compare well under version control."""
+    lines = (
+        json.dumps({**key._asdict(), "choices": [entry._asdict() for entry in some]})
+        for key, some in sorted(table.entries.items())
+    )
+    return f'{{"tilerank_table": {FORMAT_VERSION}, "entries": [\n' + ",\n".join(lines) + "\n]}\n"
