@@ -1,0 +1,1 @@
+"""From measured timings to a model file: reading, training, export and evaluation."""

@@ -1,0 +1,92 @@
+"""Writes a model file, checked against torch, and reads a network back from one."""
+
+import base64
+import io
+import logging
+import os
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+from torch import Tensor, nn
+
+from tilerank.core.configs import space
+from tilerank.core.errors import ModelError
+from tilerank.core.files import replacing
+from tilerank.core.model import INPUTS, METADATA_KEY, OUTPUTS, Model, ModelInfo
+from tilerank.core.problem import Problem
+from tilerank.exporter.network import Network
+
+_WEIGHTS_KEY = "tilerank.weights"
+TOLERANCE = 1e-4
+
+
+def example_inputs(info: ModelInfo, count: int = 64) -> tuple[Tensor, Tensor, Tensor]:
+    sizes = np.exp2(np.random.default_rng(0).uniform(1, 11, (count, 3))).astype(int) * 8
+    problems = [Problem(m, n, k, info.dtypes[i % len(info.dtypes)]) for i, (m, n, k) in enumerate(sizes)]
+    usable = np.array([space().usable(p, info.gpu.shared_bytes, trim=True) for p in problems])
+    rows = torch.tensor([p.encoded() for p in problems], dtype=torch.float32)
+    return rows, torch.from_numpy(space().floats), torch.from_numpy(usable)
+
+
+def trace(served: nn.Module, info: ModelInfo) -> torch.export.ExportedProgram:
+    any_size = torch.export.Dim.DYNAMIC
+    shapes = ({0: any_size}, {0: any_size}, {0: any_size, 1: any_size})
+    return torch.export.export(served.eval(), example_inputs(info), dynamic_shapes=shapes)
+
+
+def write(served: nn.Module, info: ModelInfo, path: str | os.PathLike[str], network: Network | None = None) -> None:
+    """`network`'s weights are stored too, so that `train --from` can carry on from the file."""
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    with warnings.catch_warnings(action="ignore"):
+        program = torch.onnx.export(
+            trace(served, info), input_names=INPUTS, output_names=OUTPUTS, opset_version=18, verbose=False
+        )
+    assert program is not None
+    proto = program.model_proto
+    # The exporter notes a stack trace on every node, with the paths of the machine that ran it.
+    graph = proto.graph
+    for part in (graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer):
+        part.ClearField("metadata_props")
+    metadata = {METADATA_KEY: info.to_json()}
+    if network:
+        weights = io.BytesIO()
+        np.savez_compressed(weights, **{name: value.numpy() for name, value in network.state_dict().items()})
+        metadata[_WEIGHTS_KEY] = base64.b64encode(weights.getvalue()).decode()
+    onnx.helper.set_model_props(proto, metadata)
+    with replacing(path) as scratch:
+        scratch.write_bytes(proto.SerializeToString())
+        model = Model(scratch)
+        _check(served, info, lambda *inputs: model.predict(*(x.numpy() for x in inputs)))
+
+
+def write_package(served: nn.Module, info: ModelInfo, path: str | os.PathLike[str]) -> None:
+    """An AOTInductor package with the same inputs and outputs, for this kind of CPU. Needs a C++ compiler."""
+    with replacing(path) as scratch:
+        torch._inductor.aoti_compile_and_package(trace(served, info), package_path=str(scratch))
+        _check(served, info, torch._inductor.aoti_load_package(str(scratch)))
+
+
+def read_network(path: str | os.PathLike[str]) -> tuple[Network, Model]:
+    model = Model(path)
+    metadata = {entry.key: entry.value for entry in onnx.load(path, load_external_data=False).metadata_props}
+    if _WEIGHTS_KEY not in metadata:
+        raise ModelError(f"{path} can't be fine-tuned: only the default architecture keeps its weights")
+    weights = np.load(io.BytesIO(base64.b64decode(metadata[_WEIGHTS_KEY])))
+    network = Network(model.info.gpu)
+    network.load_state_dict({name: torch.from_numpy(weights[name]) for name in weights})
+    return network, model
+
+
+def _check(served: nn.Module, info: ModelInfo, exported: Callable[..., Any]) -> None:
+    inputs = example_inputs(info)
+    with torch.no_grad():
+        wanted = served(*inputs)
+    for name, got, want in zip(OUTPUTS, exported(*inputs), wanted, strict=True):
+        # Rounding can swap two configs at the edge of a problem's shortlist, so one problem may differ.
+        agree = np.isclose(np.asarray(got), want.numpy(), rtol=TOLERANCE, atol=0).reshape(len(got), -1).all(1)
+        if (~agree).sum() > 1:
+            raise ModelError(f"the exported {name} differs from torch's by more than {TOLERANCE:g}")

@@ -1,0 +1,134 @@
+"""The timings format: a Parquet file with a row for each problem and config."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from tilerank.core.configs import COLUMNS, TEMPLATES, TILE_COLUMNS, ConfigList
+from tilerank.core.errors import InvalidInput
+from tilerank.core.files import replacing
+from tilerank.core.gpus import Gpu, gpu_key, known_gpu
+from tilerank.core.problem import MAX_SIZE, SIZES, WORDS, Problem, standard_word
+from tilerank.core.sheets import is_parquet
+from tilerank.exporter import original_csv
+
+FORMAT_VERSION = 1
+PROBLEM = [*SIZES, *WORDS]
+CONFIG = list(COLUMNS)
+REQUIRED = ("m", "n", "k", "dtype", "layout", "epilogue", *TILE_COLUMNS, "ms", "cublas_ms")
+DEFAULTS = {"batch": 1, "op": "mm", "group_m": 8, "template": "mm", "repeats": 1}
+_METADATA_KEY = b"tilerank"
+_VOCABULARY = {**WORDS, "template": TEMPLATES}
+
+
+@dataclass(frozen=True)
+class Timings:
+    """`ms` is infinite for a config that can't launch. `cublas_ms` is NaN where it was not measured.
+
+    `software` has the driver, torch and Triton versions.
+    """
+
+    frame: pd.DataFrame
+    gpu: Gpu | None = None
+    software: Mapping[str, str] = field(default_factory=dict)
+
+    def known_gpu(self) -> Gpu:
+        if self.gpu is None:
+            raise InvalidInput("the timings do not say which GPU was measured; name it with --gpu")
+        return self.gpu
+
+    def problems(self) -> list[Problem]:
+        gpu = self.gpu.key if self.gpu else "h100"
+        return [Problem(**row, gpu=gpu) for row in self.frame[PROBLEM].drop_duplicates().to_dict("records")]
+
+
+def read(paths: Sequence[str | os.PathLike[str]], gpu: str | None = None) -> Timings:
+    """Reads files from one GPU as one set. `gpu` names it, for files that do not."""
+    parts = [(path, _read_one(Path(path))) for path in paths]
+    named = [(str(path), part.gpu) for path, part in parts if part.gpu]
+    if gpu and (not named or named[0][1].key != gpu_key(gpu)):
+        named.insert(0, ("--gpu", known_gpu(gpu)))
+    for source, other in named:
+        if other.key != named[0][1].key:
+            raise InvalidInput(f"mixed GPUs: {source} is for {other.key}, but {named[0][0]} is for {named[0][1].key}")
+    frame = pd.concat([part.frame for _, part in parts], ignore_index=True)
+    return Timings(frame, named[0][1] if named else None, parts[-1][1].software)
+
+
+def write(timings: Timings, path: str | os.PathLike[str]) -> None:
+    table = pa.Table.from_pandas(timings.frame, preserve_index=False)
+    gpu = asdict(timings.gpu) if timings.gpu else None
+    described = {"format_version": FORMAT_VERSION, "gpu": gpu, "software": dict(timings.software)}
+    with replacing(path) as scratch:
+        pq.write_table(
+            table.replace_schema_metadata({_METADATA_KEY: json.dumps(described)}), scratch, compression="zstd"
+        )
+
+
+def checked(raw: pd.DataFrame) -> pd.DataFrame:
+    """The standard columns in their standard types."""
+    raw = raw.rename(columns=lambda name: str(name).strip().lower())
+    if missing := [name for name in REQUIRED if name not in raw]:
+        raise InvalidInput(f"missing column {', '.join(missing)}")
+    if raw.empty:
+        raise InvalidInput("it has no rows")
+    raw = raw.assign(**{name: value for name, value in DEFAULTS.items() if name not in raw})
+    frame = pd.DataFrame({name: _column(name, raw[name]) for name in (*PROBLEM, *CONFIG, "ms", "repeats", "cublas_ms")})
+    ConfigList(codes(frame[CONFIG].drop_duplicates()).astype("<u2").tobytes())
+    return frame
+
+
+def codes(frame: pd.DataFrame) -> np.ndarray:
+    """Columns as a model takes them: a word becomes its position."""
+    return np.stack([frame[name].cat.codes if name in _VOCABULARY else frame[name] for name in frame], 1)
+
+
+def _read_one(path: Path) -> Timings:
+    rows = None if is_parquet(path) else original_csv.read(path)
+    try:
+        if rows is not None:
+            return Timings(checked(rows))
+        metadata = pq.read_schema(path).metadata or {}
+        described: dict[str, Any] = json.loads(metadata.get(_METADATA_KEY, "{}"))
+        if (version := described.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+            raise InvalidInput(f"its format version is {version} and this release reads {FORMAT_VERSION}; upgrade")
+        raw = pq.read_table(path).to_pandas(strings_to_categorical=True)
+        gpu = Gpu(**described["gpu"]) if described.get("gpu") else None
+        return Timings(checked(raw), gpu, described.get("software", {}))
+    except InvalidInput as error:
+        raise InvalidInput(f"{path}: {error}") from None
+    except (OSError, pa.ArrowException) as error:
+        raise InvalidInput(f"{path}: missing, cut short or not Parquet: {error}") from error
+
+
+def _column(name: str, values: pd.Series) -> pd.Series:
+    if name in _VOCABULARY:
+        words = values.astype("category")
+        if name in WORDS:
+            words = words.map({text: standard_word(name, str(text)) for text in words.cat.categories})
+        words = words.astype("category").cat.set_categories(_VOCABULARY[name])
+        _refuse(name, values, words.isna(), f"one of {', '.join(_VOCABULARY[name])}")
+        return words
+    numbers = pd.to_numeric(values, errors="coerce")
+    if name.endswith("ms"):
+        unmeasured = values.isna() & (name == "cublas_ms")
+        _refuse(name, values, ~(numbers > 0) & ~unmeasured, "a time above zero")
+        return numbers.astype(np.float32)
+    least, most = (0 if name == "repeats" else 1), (MAX_SIZE if name in SIZES else 2**15 - 1)
+    whole = numbers.between(least, most) & (numbers % 1 == 0)
+    _refuse(name, values, ~whole, f"a whole number from {least} to {most:,}")
+    return numbers.astype(np.int32 if name in SIZES else np.int16)
+
+
+def _refuse(name: str, values: pd.Series, bad: pd.Series, wanted: str) -> None:
+    if bad.any():
+        row = int(bad.to_numpy().argmax())
+        raise InvalidInput(f"row {row + 1}: {name} must be {wanted}, not {values.iloc[row]}")
