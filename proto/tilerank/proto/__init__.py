@@ -1,0 +1,1 @@
+"""The gRPC API, and what both of its ends share. Protobuf types go no further than its users."""

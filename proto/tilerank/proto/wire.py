@@ -1,0 +1,80 @@
+"""Method names, limits, and conversion between the core's records and protobuf messages."""
+
+import functools
+from collections.abc import Sequence
+
+from tilerank.core.configs import Config
+from tilerank.core.problem import Problem
+from tilerank.core.ranking import Choice, Ranking
+from tilerank.proto.v1 import ranker_pb2 as pb
+
+SERVICE = pb.DESCRIPTOR.services_by_name["RankerService"].full_name
+DEFAULT_TOP_K = 5
+
+MAX_REQUEST_BYTES = 2 << 20
+MAX_RESPONSE_BYTES = 16 << 20
+MAX_PROBLEM_BYTES = 256
+_MAX_PROBLEMS = 1024
+_MAX_PAIRS = 1 << 22
+_MAX_RESULTS = 1 << 17
+
+
+def most_problems(configs: int, results_each: int) -> int:
+    """How many problems a message may hold, given its list's length and the times it asks for each."""
+    return min(_MAX_PROBLEMS, _MAX_PAIRS // configs, _MAX_RESULTS // min(results_each, configs))
+
+
+def add_problems(request: pb.RankRequest, problems: Sequence[Problem]) -> None:
+    add = request.problems.add
+    for p in problems:
+        add(m=p.m, n=p.n, k=p.k, batch=p.batch, op=p.op, dtype=p.dtype, layout=p.layout, epilogue=p.epilogue, gpu=p.gpu)
+
+
+def read_problem(p: pb.Problem) -> Problem:
+    return Problem(
+        p.m,
+        p.n,
+        p.k,
+        p.dtype or "bf16",
+        p.layout or "nt",
+        p.epilogue or "none",
+        p.op or "mm",
+        p.batch or 1,
+        p.gpu or "h100",
+    )
+
+
+def ranking_bytes(ranking: Ranking, shared_bytes: int, scores_ms: Sequence[float] = ()) -> bytes:
+    """A response of one ranking. Protobuf reads several, joined end to end, as one response."""
+    response = pb.RankResponse()
+    add = response.rankings.add(
+        model=ranking.model,
+        in_range=ranking.in_range,
+        from_table=ranking.source == "table",
+        shared_bytes=shared_bytes,
+        scores_ms=scores_ms,
+    ).choices.add
+    for config, ms in ranking.choices:
+        add(config=_config_message(config) if config else None, predicted_ms=ms)
+    return response.SerializeToString()
+
+
+def read_ranking(ranking: pb.Ranking) -> Ranking:
+    choices = [
+        Choice(
+            _read_config(choice.config.SerializeToString()) if choice.HasField("config") else None, choice.predicted_ms
+        )
+        for choice in ranking.choices
+    ]
+    return Ranking(tuple(choices), "table" if ranking.from_table else "server", ranking.model, ranking.in_range)
+
+
+@functools.lru_cache(maxsize=8192)
+def _config_message(config: Config) -> pb.Config:
+    return pb.Config(**config._asdict())
+
+
+@functools.lru_cache(maxsize=8192)
+def _read_config(serialized: bytes) -> Config:
+    message = pb.Config.FromString(serialized)
+    return Config(*(getattr(message, name) for name in Config._fields))

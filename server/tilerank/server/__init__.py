@@ -1,0 +1,1 @@
+"""The gRPC ranking service. It never imports torch."""

@@ -1,0 +1,44 @@
+"""Prometheus metrics, and logs as one JSON object a line."""
+
+import json
+import logging
+
+from prometheus_client import Counter, Gauge, Histogram
+
+log = logging.getLogger("tilerank.server")
+
+REQUEST_SECONDS = Histogram(
+    "tilerank_request_seconds",
+    "Time to answer a message, by gRPC status",
+    ["status"],
+    buckets=(0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1),
+)
+PROBLEMS = Counter("tilerank_problems", "Problems in the messages that were answered")
+SCORED = Counter("tilerank_scored_problems", "Problems that the model scored; the rest were cached or merged")
+BATCHES = Counter("tilerank_batches", "Batches that the model scored")
+RELOADS = Counter("tilerank_reloads", "Changes of a model or table file", ["result"])
+STREAMS = Gauge("tilerank_open_streams", "Streams now open", multiprocess_mode="livesum")
+
+
+def event(name: str, level: int = logging.INFO, **fields: object) -> None:
+    log.log(level, name, extra={"fields": fields})
+
+
+class _JsonFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        line = {
+            "time": self.formatTime(record, "%Y-%m-%dT%H:%M:%S%z"),
+            "level": record.levelname.lower(),
+            "pid": record.process,
+            "event": record.getMessage(),
+            **getattr(record, "fields", {}),
+        }
+        if record.exc_info:
+            line["traceback"] = self.formatException(record.exc_info)
+        return json.dumps(line)
+
+
+def log_as_json() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_JsonFormatter())
+    logging.basicConfig(level=logging.INFO, handlers=[handler], force=True)
