@@ -1,0 +1,83 @@
+"""Builds Inductor's callers for cuBLAS, for one Triton config and for decompose_k."""
+
+import copy
+from typing import Any
+
+from torch._inductor import config as inductor_config
+from torch._inductor import ir, lowering, utils
+from torch._inductor.choices import InductorChoices
+from torch._inductor.kernel import bmm, mm
+from torch._inductor.kernel_inputs import MMKernelInputs
+from torch._inductor.kernel_template_choice import make_ktc_generator
+from torch._inductor.select_algorithm import realize_inputs
+from torch._inductor.template_heuristics import get_template_heuristic
+from torch._inductor.template_heuristics.triton import GemmConfig
+from torch._inductor.virtualized import V
+
+from tilerank.client.inductor.gemm import Unsupported
+from tilerank.core.configs import TILE_ARGUMENTS, Config
+
+_CUBLAS = {"mm": mm.aten_mm, "addmm": mm.aten_addmm, "bmm": bmm.aten_bmm, "baddbmm": bmm.aten_baddbmm}
+
+
+def plain_template(op: str) -> Any:
+    return bmm.bmm_template if "bmm" in op else mm.mm_template
+
+
+def cublas(inputs: Any, op: str) -> Any:
+    """The call that a plain compile makes, free layout included, even under max-autotune."""
+    bias, *matrices = inputs.nodes()
+    if op == "addmm" and len(bias.get_size()) == 2 and bias.get_stride() == [0, 1]:
+        # 2.11's max-autotune has broadcast the bias, and cuBLAS fuses only a vector.
+        vector = realize_inputs(lowering.select(ir.TensorBox(bias), 0, 0))
+        inputs = MMKernelInputs(
+            [vector, *matrices], scalars={name: inputs.get_scalar(name) for name in ("alpha", "beta")}
+        )
+    with inductor_config.patch(max_autotune=False, max_autotune_gemm=False):
+        (caller,) = InductorChoices().get_template_configs(inputs, [_CUBLAS[op]], op)
+    return caller
+
+
+def allows_tf32(inputs: Any, op: str) -> bool:
+    heuristic = get_template_heuristic(plain_template(op).uid, "cuda", op)
+    return bool(heuristic.get_extra_kwargs(inputs, op)["ALLOW_TF32"])
+
+
+def allows_tma(inputs: Any) -> bool:
+    return utils.can_use_tma(*inputs.mat1mat2()) and not V.graph.cpp_wrapper
+
+
+def triton(inputs: Any, op: str, config: Config, layout: Any) -> Any:
+    """Renders one config. A copy of Inductor's heuristic, given only this config, fills in the other arguments."""
+    template = mm.persistent_tma_mm_template if config.template == "tma" else plain_template(op)
+    heuristic: Any = copy.copy(get_template_heuristic(template.uid, "cuda", op))
+    only = [GemmConfig(*config[:5], group_m=config.group_m)]
+    heuristic._get_config_generator = lambda: lambda *_, **__: heuristic._finalize_mm_configs(only)
+    with inductor_config.patch(max_autotune_gemm=True):
+        arguments = heuristic.get_template_configs(inputs, op)
+        (choice,) = make_ktc_generator(template, arguments, heuristic.get_extra_kwargs(inputs, op), {}, layout, inputs)
+    if choice.choice is None:
+        raise Unsupported(f"Inductor can't render {config}")
+    return choice.choice
+
+
+def k_splits(inputs: Any, op: str) -> list[int]:
+    """The splits that Inductor itself would offer decompose_k with."""
+    m, n, k = inputs.mnk_symbolic()
+    return [int(s) for s in utils.get_k_splits(m, n, k)] if op == "mm" and utils.use_decompose_k_choice(m, n, k) else []
+
+
+def decompose_k(inputs: Any, splits: int, layout: Any) -> Any:
+    return mm.decompose_k_subgraph_template.generate(inputs.nodes(), layout, splits)
+
+
+def left_by(handler: Any, inputs: Any, op: str) -> tuple[tuple[Config, ...], bool]:
+    """Offers the exhaustive space to a user's own class: the configs that it keeps, and whether it keeps cuBLAS."""
+    offered = [_CUBLAS[op], plain_template(op)]
+    with inductor_config.patch(max_autotune_gemm=True, max_autotune_gemm_search_space="EXHAUSTIVE"):
+        generators = {template.uid: handler.get_ktc(inputs, template, op, {}) for template in offered}
+        kept = list(handler._finalize_template_configs(generators, inputs, offered, op, {}))
+    if not kept or any(choice.template not in offered for choice in kept):
+        raise Unsupported(f"{type(handler).__name__} chooses kernels that are not ranked")
+    arguments = [{"GROUP_M": 8, **choice.params.to_kwargs()} for choice in kept if choice.template is offered[1]]
+    return tuple(Config(*(given[name] for name in TILE_ARGUMENTS)) for given in arguments), len(arguments) < len(kept)

@@ -1,0 +1,81 @@
+"""The three ways to turn the plugin on: `backend="tilerank"`, `enable()` and `TILERANK=1`."""
+
+import contextlib
+import importlib
+from types import ModuleType
+from typing import Any
+
+from tilerank.client.report import warn_once
+from tilerank.client.session import Session
+from tilerank.client.settings import NAMES, Settings
+from tilerank.core.errors import TilerankError
+
+_enabled: list[contextlib.ExitStack] = []
+
+
+def enable(**options: Any) -> contextlib.ExitStack:
+    """Ranks the GEMMs of every later `torch.compile` and AOTInductor build, in every thread.
+
+    Use the result in a `with` block, or call its `close()`, to turn the plugin off again.
+    The options are those of docs/plugin.md, such as `top_k` and `server`.
+    """
+    settings = Settings.of(**options)
+    Session.check(settings)
+    return _enable(settings)
+
+
+def enable_from_environment() -> None:
+    try:
+        _enable(Settings.of())
+    except TilerankError as error:
+        warn_once(f"off, since {error}")
+
+
+class _Backend:
+    """Inductor with the plugin. Options that are not tilerank's go to Inductor."""
+
+    __name__ = "tilerank"
+
+    def __call__(
+        self, graph: Any, inputs: Any, *, mode: str | None = None, options: dict[str, Any] | None = None
+    ) -> Any:
+        import torch
+
+        ours = {name: value for name, value in (options or {}).items() if name in NAMES}
+        theirs = {name: value for name, value in (options or {}).items() if name not in NAMES}
+        stock = torch._TorchCompileInductorWrapper(mode, theirs, None)
+        settings = Settings.of(**ours)
+        install = _installer()
+        return (
+            install.compile_with(settings, graph, inputs, config_patches=stock.config)
+            if install
+            else stock(graph, inputs)
+        )
+
+    def reset(self) -> None:
+        from torch._inductor.cudagraph_trees import reset_cudagraph_trees
+
+        reset_cudagraph_trees()
+
+
+backend = _Backend()
+
+
+def _enable(settings: Settings) -> contextlib.ExitStack:
+    stack = contextlib.ExitStack()
+    if install := _installer():
+        stack.enter_context(install.everywhere(settings))
+    # Held here, or the plugin would turn off when the caller drops the result.
+    _enabled.append(stack)
+    stack.callback(_enabled.remove, stack)
+    return stack
+
+
+def _installer() -> ModuleType | None:
+    import torch
+
+    try:
+        return importlib.import_module("tilerank.client.inductor.install")
+    except (ImportError, AttributeError) as error:
+        warn_once(f"off, since torch {torch.__version__} lacks a hook that it needs ({error}); 2.11 to 2.13 work")
+        return None

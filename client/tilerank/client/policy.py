@@ -1,0 +1,61 @@
+"""From a ranking to a decision: which kernel to take on trust, or which few to time. Knows nothing of Inductor."""
+
+from collections.abc import Sequence
+
+from tilerank.core.configs import Config
+from tilerank.core.model import NO_PREDICTION_MS
+from tilerank.core.problem import Problem
+from tilerank.core.ranking import Choice, Ranking
+
+# How many configs to ask for when none will be timed.
+SHORT_LIST = 8
+_NEAR_TIE = 1.005
+# Beyond the model's range, Triton is timed unless it is predicted to lose by more than this.
+_WORTH_TIMING = 1.15
+_TIMED_WHEN_UNSURE = 2
+_SPLITS_TIMED = 5
+
+
+def advantage(problem: Problem, triton_ms: float, cublas_ms: float) -> float:
+    """Above 1, the Triton kernel is the one to take. A close call goes to cuBLAS, which needs no compiling."""
+    return cublas_ms / triton_ms / 1.01
+
+
+def trusted(probes: Sequence[tuple[Problem, Ranking]], *, allow_cublas: bool) -> Config | None:
+    """The kernel to take with no timing; None is cuBLAS. A dynamic GEMM has several probes, and Triton must win all."""
+    first = probes[0][1]
+    if first.source == "table" and len(probes) == 1 and (allow_cublas or first.choices[0].config):
+        return first.choices[0].config
+    times = [(problem, dict(ranking.choices)) for problem, ranking in probes]
+    gains = {
+        config: min(advantage(problem, ms[config], ms.get(None, ms[config])) for problem, ms in times)
+        for config, _ in first.choices
+        if config and all(config in ms for _, ms in times)
+    }
+    least = max(max(gains.values(), default=0.0) / _NEAR_TIE, 1.0 if allow_cublas else 0.0)
+    return min((config for config, gain in gains.items() if gain >= least), key=_compile_cost, default=None)
+
+
+def to_time(ranking: Ranking, top_k: int | None) -> list[Choice]:
+    """The Triton configs to time against cuBLAS. Empty if the prediction should stand."""
+    triton = [choice for choice in ranking.choices if choice.config]
+    if top_k:
+        return triton[:top_k]
+    cublas_ms = dict(ranking.choices)[None]
+    unsure = [] if ranking.in_range and cublas_ms < NO_PREDICTION_MS else triton[:_TIMED_WHEN_UNSURE]
+    return [choice for choice in unsure if choice.predicted_ms < cublas_ms * _WORTH_TIMING]
+
+
+def spread(splits: Sequence[int]) -> Sequence[int]:
+    """A few of decompose_k's splits to time, from the smallest to the largest."""
+    return sorted(splits)[:: len(splits) // _SPLITS_TIMED + 1]
+
+
+def _compile_cost(config: Config) -> float:
+    """Relative seconds, from a log-linear fit to the compile times of the exhaustive space."""
+    return float(
+        (config.block_m * config.block_n) ** 0.43
+        * config.block_k**0.33
+        * config.num_stages**0.1
+        / config.num_warps**0.52
+    )

@@ -1,0 +1,127 @@
+"""`Ranker`: the table first, then the server, then the same model in this process."""
+
+import copy
+import os
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Self
+
+from tilerank.client.connection import Connection
+from tilerank.core import ranking, table_file
+from tilerank.core.catalog import Catalog, Paths
+from tilerank.core.configs import ConfigLike, ConfigList, space
+from tilerank.core.errors import InvalidInput
+from tilerank.core.problem import Problem, whole_number
+from tilerank.core.ranking import Query, Ranking
+from tilerank.core.table import Table
+
+if TYPE_CHECKING:
+    from tilerank.client.remote import Remote
+
+DEFAULT_TOP_K = 5
+DEFAULT_TIMEOUT_S = 0.3
+
+
+class Ranker:
+    """Ranks GEMM kernels by predicted time. Threads and forked processes may share one.
+
+        with Ranker(server="127.0.0.1:50051") as ranker:
+            ranker.rank(Problem(m=512, n=3072, k=1024), top_k=3).choices[0]
+
+    `server`, `model` and `table` default to `TILERANK_SERVER`, `TILERANK_MODEL` and `TILERANK_TABLE`;
+    pass "" to do without. `model` is a file or several, for the GPUs that the embedded ones do not suit.
+    `timeout_s` is the wait for one problem, and grows with the batch.
+    """
+
+    def __init__(
+        self,
+        server: str | None = None,
+        model: str | os.PathLike[str] | Paths | None = None,
+        table: str | os.PathLike[str] | Table | None = None,
+        *,
+        timeout_s: float = DEFAULT_TIMEOUT_S,
+        token: str | None = None,
+        tls_ca: str | None = None,
+        tls_cert: str | None = None,
+        tls_key: str | None = None,
+    ) -> None:
+        if not 0 < timeout_s <= 3600:
+            raise InvalidInput(f"timeout_s must be above 0 and at most 3600, not {timeout_s!r}")
+        server = os.environ.get("TILERANK_SERVER") if server is None else server
+        table = os.environ.get("TILERANK_TABLE") if table is None else table
+        self.catalog = Catalog(model_paths(model))
+        self.table = table if isinstance(table, Table) else table_file.load(table) if table else None
+        self.remote: Remote | None = None
+        if server:
+            from tilerank.client import remote  # gRPC takes a while to import.
+
+            connection = Connection.to(server, token=token, tls_ca=tls_ca, tls_cert=tls_cert, tls_key=tls_key)
+            self.remote = remote.Remote(connection, timeout_s)
+
+    def rank(
+        self,
+        problem: Problem,
+        top_k: int = DEFAULT_TOP_K,
+        configs: Iterable[ConfigLike] | ConfigList | None = None,
+        *,
+        wide: bool = False,
+    ) -> Ranking:
+        """The `top_k` fastest Triton configs that can launch, and cuBLAS in its predicted place.
+
+        The candidates are `configs`, or else Inductor's exhaustive space, which `wide` extends.
+        """
+        return self.rank_many([problem], top_k, configs, wide=wide)[0]
+
+    def rank_many(
+        self,
+        problems: Iterable[Problem],
+        top_k: int = DEFAULT_TOP_K,
+        configs: Iterable[ConfigLike] | ConfigList | None = None,
+        *,
+        wide: bool = False,
+    ) -> list[Ranking]:
+        """As `rank`, for each problem, in one round trip. A repeated problem is ranked once."""
+        top_k = whole_number("top_k", top_k)
+        listed = (
+            space(wide=wide)
+            if configs is None
+            else configs
+            if isinstance(configs, ConfigList)
+            else ConfigList.of(configs)
+        )
+        problems = list(problems)
+        if strangers := [p for p in problems if not isinstance(p, Problem)]:
+            raise InvalidInput(f"expected a Problem, not {strangers[0]!r:.60}")
+        places: dict[Problem, int] = {}
+        order = [places.setdefault(problem, len(places)) for problem in problems]
+        queries = [Query(problem, listed, configs is None, top_k) for problem in places]
+        rankings = (
+            self.table.rank(queries, self._predict, self.catalog.shared_bytes) if self.table else self._predict(queries)
+        )
+        return [rankings[place] for place in order]
+
+    def with_table(self, table: Table | None) -> Self:
+        """A ranker that shares this one's models and connection."""
+        other = copy.copy(self)
+        other.table = table
+        return other
+
+    def close(self) -> None:
+        if self.remote:
+            self.remote.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _predict(self, queries: Sequence[Query]) -> list[Ranking]:
+        served = self.remote.rank(queries) if self.remote else []
+        return served + ranking.rank(queries[len(served) :], self.catalog)
+
+
+def model_paths(model: str | os.PathLike[str] | Paths | None) -> tuple[str, ...]:
+    """A string may list several files, as `PATH` does."""
+    model = os.environ.get("TILERANK_MODEL", "") if model is None else model
+    paths = model.split(os.pathsep) if isinstance(model, str) else [model] if isinstance(model, os.PathLike) else model
+    return tuple(os.fspath(path) for path in paths if path)
