@@ -1,0 +1,63 @@
+"""Workers on a Ray cluster, one for each GPU. Only the driver writes, so a retried call is recorded once."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import ray
+
+from tilerank.collector.collect import AnyWorker
+from tilerank.collector.kernels import Kernel
+from tilerank.collector.worker import Device, Measured, Rig, Worker
+from tilerank.core.configs import Config
+from tilerank.core.errors import TilerankError
+from tilerank.core.problem import Problem
+
+_RESTARTS = 8
+
+
+class RemoteWorker:
+    def __init__(self, actor: Any) -> None:
+        self.actor = actor
+
+    def describe(self) -> Device:
+        return Device(*_get(self.actor.describe.remote()))
+
+    def prepare(self, wanted: Iterable[Kernel]) -> bool:
+        return bool(_get(self.actor.prepare.remote(wanted)))
+
+    def measure(self, problem: Problem, configs: Sequence[Config]) -> Measured | None:
+        measured: Measured | None = _get(self.actor.measure.remote(problem, configs))
+        return measured
+
+    def close(self) -> None:
+        ray.kill(self.actor)
+
+
+@contextlib.contextmanager
+def workers(address: str, rig: Rig, **cluster: Any) -> Iterator[list[AnyWorker]]:
+    """`address` is Ray's: `local` starts a cluster on this machine, with the resources in `cluster`."""
+    try:
+        ray.init(address, include_dashboard=False, log_to_driver=True, **cluster)
+    except (ConnectionError, ValueError) as error:
+        raise TilerankError(f"can't reach Ray at {address}: {error}") from error
+    made: list[AnyWorker] = []
+    try:
+        actor = ray.remote(num_gpus=1, num_cpus=0, max_restarts=_RESTARTS, max_task_retries=_RESTARTS)(Worker)
+        for node in (node["Resources"] for node in ray.nodes() if node["Alive"]):
+            gpus = int(node.get("GPU", 0))
+            made += [RemoteWorker(actor.remote(rig, max(1, int(node.get("CPU", 0)) // gpus - 2))) for _ in range(gpus)]
+        if not made:
+            raise TilerankError(f"the Ray cluster at {address} has no GPU")
+        yield made
+    finally:
+        for worker in made:
+            worker.close()
+        ray.shutdown()
+
+
+def _get(reference: Any) -> Any:
+    try:
+        return ray.get(reference)
+    except ray.exceptions.RayError as error:
+        raise TilerankError(f"a worker failed for good: {error}") from error

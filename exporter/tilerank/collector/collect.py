@@ -1,0 +1,128 @@
+"""A collection run: shares the time among families of problems, and keeps every worker busy."""
+
+import dataclasses
+import itertools
+import threading
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from tqdm import tqdm
+
+from tilerank.collector import shapes
+from tilerank.collector.journal import Journal
+from tilerank.collector.kernels import Family, Kernel
+from tilerank.collector.plan import Plan
+from tilerank.collector.worker import Device, Measured
+from tilerank.core.configs import Config
+from tilerank.core.errors import InvalidInput
+from tilerank.core.model import Model
+from tilerank.core.problem import Problem
+
+_PLANNING_SAMPLE = 200
+
+
+class AnyWorker(Protocol):
+    """A `Worker`, here or on a Ray cluster."""
+
+    def describe(self) -> Device: ...
+    def prepare(self, wanted: Iterable[Kernel]) -> bool: ...
+    def measure(self, problem: Problem, configs: Sequence[Config]) -> Measured | None: ...
+    def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Options:
+    """Without `problems`, random ones are drawn from `families`. `kernels` is the pool of each family."""
+
+    seconds: float
+    problems: Sequence[Problem] = ()
+    families: Mapping[Family, int] = dataclasses.field(default_factory=lambda: shapes.FAMILIES)
+    kernels: int = 120
+    explore: float = 0.12
+    seed: int = 0
+
+
+@dataclass
+class _Share:
+    plan: Plan
+    problems: Iterator[Problem]
+    weight: float
+    spent_s: float = 0.0
+    finished: bool = False
+
+
+def collect(workers: Sequence[AnyWorker], guide: Model, output: Path, options: Options) -> Journal:
+    deadline = time.monotonic() + options.seconds
+    device, *others = (worker.describe() for worker in workers)
+    if strangers := [other for other in others if other != device]:
+        raise InvalidInput(f"the workers differ: {device} and {strangers[0]}")
+    journal = Journal(output, device)
+    shares: list[_Share] = []
+    lock, planned, stop = threading.Lock(), threading.Event(), threading.Event()
+
+    def drive(worker: AnyWorker) -> None:
+        """Turns to the family furthest behind its share, among those whose kernels are compiled."""
+        ready: list[_Share] = []
+        share, turn_ends = None, 0.0
+        while not stop.is_set() and (began := time.monotonic()) < deadline:
+            if share is None or share.finished or began > turn_ends:
+                complete = planned.is_set()
+                # A few families are always compiling, so that the GPU does not wait for them.
+                ready += [
+                    s
+                    for s in [s for s in shares if not any(s is r for r in ready)][:3]
+                    if worker.prepare(s.plan.kernels)
+                ]
+                share = min((s for s in ready if not s.finished), key=lambda s: s.spent_s / s.weight, default=None)
+                turn_ends = began + 0.5
+                if share is None:
+                    if complete and all(s.finished for s in shares):
+                        return
+                    stop.wait(0.05)
+                    continue
+            with lock:
+                problem = next((p for p in share.problems if p not in journal.done), None)
+                configs = share.plan.configs(problem) if problem else []
+            if problem is None:
+                share.finished = True
+            elif configs and (measured := worker.measure(problem, configs)):
+                journal.add(problem, configs, measured)
+            share.spent_s += time.monotonic() - began
+
+    with ThreadPoolExecutor(len(workers)) as threads:
+        running = [threads.submit(drive, worker) for worker in workers]
+        try:
+            shares.extend(itertools.takewhile(lambda _: time.monotonic() < deadline, _shares(options, guide, device)))
+            planned.set()
+            with tqdm(total=round(options.seconds), desc="collect", unit="s", disable=None) as bar:
+                while not all(future.done() for future in running):
+                    bar.set_postfix(problems=len(journal.done), timings=journal.timings, refresh=False)
+                    bar.update(min(bar.total, round(options.seconds - deadline + time.monotonic())) - bar.n)
+                    time.sleep(0.1)
+            for future in running:
+                future.result()
+        finally:
+            stop.set()
+            threads.shutdown()
+            journal.close()
+    return journal
+
+
+def _shares(options: Options, guide: Model, device: Device) -> Iterator[_Share]:
+    def plan(sample: Sequence[Problem], size: int) -> Plan:
+        return Plan(sample, size, guide, device.gpu, options.seed, options.explore)
+
+    given: dict[Family, list[Problem]] = {}
+    for problem in dict.fromkeys(dataclasses.replace(p, gpu=device.gpu.key) for p in options.problems):
+        given.setdefault(Family.of(problem), []).append(problem)
+    for problems in given.values():
+        sample = problems[:: len(problems) // _PLANNING_SAMPLE + 1]
+        yield _Share(plan(sample, min(options.kernels, 32 * len(sample))), iter(problems), len(problems))
+    for family, weight in () if given else options.families.items():
+        sample = list(itertools.islice(shapes.random_problems(family, -1 - options.seed), _PLANNING_SAMPLE))
+        size = round(options.kernels * (weight / 2) ** 0.45)
+        yield _Share(plan(sample, size), shapes.random_problems(family, options.seed, device.gpu.key), weight)
