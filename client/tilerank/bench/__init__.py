@@ -1,0 +1,1 @@
+"""Measurement: the load generator for servers, and the comparison of compiles."""

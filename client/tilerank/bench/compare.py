@@ -1,0 +1,101 @@
+"""Runs each case's modes one after another, then lets them take turns on the GPU."""
+
+import contextlib
+import hashlib
+import multiprocessing
+import os
+import re
+import tempfile
+from collections.abc import Iterator, Sequence
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from tilerank.bench import results
+from tilerank.bench.cases import Case
+from tilerank.bench.results import Results, Trial
+from tilerank.core.errors import InvalidInput
+
+# Each trial is forked from a process that has only imported these, which spares it most of its start-up.
+_PRELOADED = [
+    "tilerank.bench.trial",
+    "timm",
+    *(f"transformers.models.{name}.modeling_{name}" for name in ("bert", "gpt2", "llama", "whisper")),
+]
+
+
+def compare(cases: Sequence[Case], modes: Sequence[str], folder: Path, rounds: int, *, again: bool) -> Results:
+    for mode in modes:
+        if not re.fullmatch(r"plain|stock|tilerank(-[1-9][0-9]{0,2})?", mode):
+            raise InvalidInput(f"a mode is plain, stock, tilerank or tilerank-K, not {mode!r}")
+    folder.mkdir(parents=True, exist_ok=True)
+    done = results.load(folder)
+    os.environ.pop("TILERANK", None)  # It would put the plugin into the other modes too.
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # The usual check would spoil CUDA for forked children.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(_PRELOADED)
+    for case in tqdm(cases, desc="compare", unit="case", disable=None):
+        earlier = done.get(case.name, {})
+        if again or not all(mode in earlier and earlier[mode].run_ms and not earlier[mode].failure for mode in modes):
+            done[case.name] = _compare_one(context, case, list(dict.fromkeys(modes)), earlier, folder, rounds)
+            results.save(done, folder)
+    return done
+
+
+def _compare_one(
+    context: Any, case: Case, modes: list[str], earlier: dict[str, Trial], folder: Path, rounds: int
+) -> dict[str, Trial]:
+    stem = case.name if re.fullmatch(r"[\w-]+", case.name) else hashlib.sha256(case.name.encode()).hexdigest()[:12]
+    bundle, slow = folder / f"{stem}.stock.bin", earlier.get("stock")
+    if not (reuse := slow and not slow.failure and bundle.exists()):
+        bundle.unlink(missing_ok=True)
+    elif "stock" not in modes:
+        modes.append("stock")  # Run times compare only when they come from the same turns.
+    trials, pipes = {}, {}
+    with contextlib.ExitStack() as stack:
+        for mode in modes:
+            pipe = stack.enter_context(
+                _process(context, case, mode, folder / f"{stem}.{mode}.log", bundle if mode == "stock" else None)
+            )
+            try:
+                trials[mode] = trial = pipe.recv()
+            except EOFError:
+                trials[mode] = trial = Trial(failure=f"its process died; see {stem}.{mode}.log")
+            trial.problem = case.problem and [
+                case.problem.op,
+                case.problem.dtype,
+                case.problem.m,
+                case.problem.k,
+                case.problem.n,
+            ]
+            if mode == "stock" and slow and reuse:
+                trial.compile_s, trial.choices = slow.compile_s, slow.choices
+            if not trial.failure:
+                pipes[mode] = pipe
+        for turn in range(rounds):
+            for mode in list(pipes)[:: -1 if turn % 2 else 1]:
+                pipes[mode].send(True)
+                trials[mode].run_ms.append(pipes[mode].recv())
+    return trials
+
+
+@contextlib.contextmanager
+def _process(context: Any, case: Case, mode: str, log: Path, bundle: Path | None) -> Iterator[Connection]:
+    ours, theirs = context.Pipe()
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:
+        process = context.Process(target=_trial, args=(theirs, case, mode, cache, log, bundle))
+        process.start()
+        theirs.close()
+        try:
+            yield ours
+        finally:
+            process.kill()
+            process.join()
+
+
+def _trial(*args: Any) -> None:
+    from tilerank.bench import trial  # Only the children import torch.
+
+    trial.run(*args)

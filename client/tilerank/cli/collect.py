@@ -1,0 +1,55 @@
+"""Times Triton configs and cuBLAS on this machine's GPUs. Stop it at any time; a rerun carries on.
+
+examples:
+  tilerank collect --output timings.parquet --seconds 420
+  tilerank collect --output timings.parquet --problems my_gemms.csv --ray auto
+"""
+
+import argparse
+import contextlib
+import os
+from pathlib import Path
+
+from tilerank.cli.common import number
+from tilerank.core import sheets
+from tilerank.core.catalog import resolve
+from tilerank.core.errors import InvalidInput
+from tilerank.core.files import check_writable
+from tilerank.core.model import Model
+from tilerank.core.problem import standard_word
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--output", required=True, type=Path, metavar="FILE.parquet")
+    add("--seconds", type=number(float, 1, 10**6), default=420, help="the time to spend (default %(default)s)")
+    add("--problems", type=Path, metavar="FILE", help="in place of random ones; TILERANK_PROBLEMS records a compile's")
+    add("--dtype", action="append", help="draw random problems of this dtype only; may be repeated")
+    add("--model", default="h100", help="the model that says which configs are worth timing (default %(default)s)")
+    add("--kernels", type=number(int, 4, 10_000), default=120, help="to compile for a family of problems (%(default)s)")
+    add("--explore", type=number(float, 0, 1), default=0.12, help="the share of them drawn at random (%(default)s)")
+    add("--seed", type=number(int, 0, 2**32), default=0)
+    add("--ray", metavar="ADDRESS", nargs="?", const="local", help="a worker for each GPU of this cluster, or machine")
+
+
+def run(args: argparse.Namespace) -> None:
+    from tilerank.collector import collect, shapes
+    from tilerank.collector.worker import Rig, Worker
+
+    check_writable(args.output)
+    if not sheets.is_parquet(args.output):
+        raise InvalidInput("the output's name must end in .parquet")
+    dtypes = [standard_word("dtype", dtype) for dtype in args.dtype or ()]
+    families = {family: share for family, share in shapes.FAMILIES.items() if not dtypes or family.dtype in dtypes}
+    problems = sheets.read_problems(args.problems) if args.problems else ()
+    options = collect.Options(args.seconds, problems, families, args.kernels, args.explore, args.seed)
+    guide = Model(resolve(args.model))
+    with contextlib.ExitStack() as stack:
+        if args.ray:
+            from tilerank.collector import cluster
+
+            workers = stack.enter_context(cluster.workers(args.ray, Rig()))
+        else:
+            workers = [stack.enter_context(contextlib.closing(Worker(Rig(), max(1, len(os.sched_getaffinity(0)) - 2))))]
+        journal = collect.collect(workers, guide, args.output, options)
+    print(f"made {journal.timings:,} timings; {args.output} holds {len(journal.done):,} problems")

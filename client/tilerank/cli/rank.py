@@ -1,0 +1,102 @@
+"""Ranks Triton configs and cuBLAS by predicted time. Needs no GPU.
+
+examples:
+  tilerank rank 512 3072 1024 --epilogue gelu
+  tilerank rank --problems shapes.csv --output picks.csv --top-k 3
+"""
+
+import argparse
+import json
+import math
+import operator
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from tilerank.cli.common import number, print_table, progress
+from tilerank.client.ranker import DEFAULT_TOP_K, Ranker
+from tilerank.core import sheets
+from tilerank.core.configs import COLUMNS, MAX_CONFIGS, TILE_COLUMNS
+from tilerank.core.errors import InvalidInput
+from tilerank.core.files import check_writable
+from tilerank.core.problem import FIELDS, WORDS, Problem
+from tilerank.core.ranking import Ranking
+
+_CUBLAS_ROW = (0, 0, 0, 0, 0, 0, "")
+_CHOICES_A_STEP = 50_000
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("sizes", nargs="*", metavar="M N K", help="an M x K matrix times a K x N one")
+    parser.add_argument("--problems", type=Path, metavar="FILE", help="CSV or Parquet with the columns m, n and k")
+    parser.add_argument("--output", type=Path, metavar="FILE", help="CSV or Parquet, with a row for each choice")
+    for name, words in WORDS.items():
+        parser.add_argument(f"--{name}", help=f"{', '.join(words)} (default {getattr(Problem(1, 1, 1), name)})")
+    parser.add_argument("--batch", type=int, help="how many products (default 1)")
+    parser.add_argument("--gpu", help="default h100")
+    parser.add_argument(
+        "--top-k", type=number(int, 1, MAX_CONFIGS), default=DEFAULT_TOP_K, help="Triton configs to list"
+    )
+    parser.add_argument("--wide", action="store_true", help="search beyond Inductor's exhaustive space")
+    parser.add_argument("--server", metavar="HOST:PORT", help="default $TILERANK_SERVER")
+    parser.add_argument("--model", metavar="FILE", help="default $TILERANK_MODEL, or the embedded one")
+    parser.add_argument("--table", metavar="FILE", help="a lookup table; default $TILERANK_TABLE")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def run(args: argparse.Namespace) -> None:
+    if len(args.sizes) != (0 if args.problems else 3):
+        raise InvalidInput("give either three sizes, M N K, or --problems FILE")
+    if args.output:
+        check_writable(args.output)
+    options = {name: value for name in FIELDS[3:] if (value := getattr(args, name)) is not None}
+    if args.problems:
+        problems = sheets.read_problems(args.problems, **options)
+    else:
+        problems = [Problem(**dict(zip("mnk", map(sheets.whole, "mnk", args.sizes), strict=True)) | options)]
+
+    with Ranker(args.server, args.model, args.table) as ranker:
+        ranked = _ranked(ranker, problems, args)
+        table = args.table or ranker.table
+        columns = COLUMNS if args.wide or table else TILE_COLUMNS
+        header = (*FIELDS, "rank", *columns, "predicted_ms")
+        if args.output:
+            sheets.write(args.output, header, _rows(ranked, len(columns)))
+        elif args.json:
+            documents = [_document(*pair) for pair in ranked]
+            print(json.dumps(documents if args.problems else documents[0], indent=None if args.problems else 2))
+        elif args.problems:
+            sheets.write_csv(sys.stdout, header, _rows(ranked, len(columns)))
+        else:
+            _print(*next(ranked))
+
+
+def _ranked(ranker: Ranker, problems: Sequence[Problem], args: argparse.Namespace) -> Iterator[tuple[Problem, Ranking]]:
+    step = max(1, _CHOICES_A_STEP // max(args.top_k, 10))
+    starts = range(0, len(problems), step)
+    for start in progress(starts, "rank", "batch") if len(starts) > 1 else starts:
+        some = problems[start : start + step]
+        yield from zip(some, ranker.rank_many(some, args.top_k, wide=args.wide), strict=True)
+
+
+def _rows(ranked: Iterator[tuple[Problem, Ranking]], columns: int) -> Iterator[tuple[object, ...]]:
+    fields_of = operator.attrgetter(*FIELDS)
+    for problem, ranking in ranked:
+        fields = fields_of(problem)
+        for place, (config, ms) in enumerate(ranking.choices, 1):
+            yield *fields, place, *(config or _CUBLAS_ROW)[:columns], round(ms, 7)
+
+
+def _document(problem: Problem, ranking: Ranking) -> dict[str, object]:
+    choices = [
+        {"config": config and config._asdict(), "predicted_ms": None if math.isnan(ms) else round(ms, 7)}
+        for config, ms in ranking.choices
+    ]
+    return {"problem": {name: getattr(problem, name) for name in FIELDS}, **ranking._asdict(), "choices": choices}
+
+
+def _print(problem: Problem, ranking: Ranking) -> None:
+    print(f"{problem} on {problem.gpu} (source: {ranking.source}, model: {ranking.model or 'none'})")
+    print_table(("kernel", "predicted ms"), ((config or "cuBLAS", f"{ms:.5f}") for config, ms in ranking.choices))
+    if ranking.model and not ranking.in_range:
+        print("These sizes are beyond those that the model was trained on.")
