@@ -16,7 +16,7 @@ from tilerank.core.catalog import resolve
 from tilerank.core.errors import InvalidInput
 from tilerank.core.files import check_writable
 from tilerank.core.model import Model
-from tilerank.core.problem import standard_word
+from tilerank.core.problem import WORDS, standard_word
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,7 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--output", required=True, type=Path, metavar="FILE.parquet")
     add("--seconds", type=number(float, 1, 10**6), default=420, help="the time to spend (default %(default)s)")
     add("--problems", type=Path, metavar="FILE", help="in place of random ones; TILERANK_PROBLEMS records a compile's")
-    add("--dtype", action="append", help="draw random problems of this dtype only; may be repeated")
+    for name in WORDS:
+        add(f"--{name}", nargs="+", help=f"draw random problems of these {name}s only")
     add("--model", default="h100", help="the model that says which configs are worth timing (default %(default)s)")
     add("--kernels", type=number(int, 4, 10_000), default=120, help="to compile for a family of problems (%(default)s)")
     add("--explore", type=number(float, 0, 1), default=0.12, help="the share of them drawn at random (%(default)s)")
@@ -39,8 +40,10 @@ def run(args: argparse.Namespace) -> None:
     check_writable(args.output)
     if not sheets.is_parquet(args.output):
         raise InvalidInput("the output's name must end in .parquet")
-    dtypes = [standard_word("dtype", dtype) for dtype in args.dtype or ()]
-    families = {family: share for family, share in shapes.FAMILIES.items() if not dtypes or family.dtype in dtypes}
+    wanted = {name: {standard_word(name, word) for word in getattr(args, name) or WORDS[name]} for name in WORDS}
+    families = {f: share for f, share in shapes.FAMILIES.items() if all(getattr(f, n) in wanted[n] for n in WORDS)}
+    if not families:
+        raise InvalidInput("no random problems are of that kind; list your own with --problems")
     problems = sheets.read_problems(args.problems) if args.problems else ()
     options = collect.Options(args.seconds, problems, families, args.kernels, args.explore, args.seed)
     guide = Model(resolve(args.model))

@@ -17,8 +17,8 @@ from tilerank.core.gpus import Gpu
 from tilerank.core.problem import Problem
 
 _CLOSE = 1.25  # Configs within this factor of the best are timed again.
-_MOST_REPEATED = 16
-_REPEATS = 6
+_MOST_REPEATED = 14
+_REPEATS_A_TURN = 3
 _HEAD_START_CYCLES = 600_000
 
 Launch = Callable[[], object]
@@ -92,10 +92,12 @@ class CudaTimer:
         # cuBLAS takes turns with the close configs, so that all of them see the same clock speeds.
         close = [place for place in ms.argsort()[:_MOST_REPEATED] if ms[place] < _CLOSE * ms.min()]
         turn = [*(launches[place] for place in close), cublas]
-        count = _REPEATS if ms.min() < 0.3 else _REPEATS // 2
-        medians = np.median(self._time(turn * count).reshape(count, -1), 0)
+        # A kernel's first launch also fetches its code, so it is not counted.
+        turns = 2 if ms.min() < 0.3 else 1
+        times = self._time([launch for launch in turn for _ in range(1 + _REPEATS_A_TURN)] * turns)
+        medians = np.median(times.reshape(turns, len(turn), -1)[..., 1:], (0, 2))
         repeats = np.isfinite(ms).astype(int)
-        ms[close], repeats[close] = medians[:-1], count
+        ms[close], repeats[close] = medians[:-1], turns * _REPEATS_A_TURN
         if close and not is_right(best := int(ms.argmin())):
             ms[best], repeats[best] = np.inf, 0
         return Measured(ms.tolist(), repeats.tolist(), float(medians[-1]))

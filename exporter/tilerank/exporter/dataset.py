@@ -24,6 +24,7 @@ class Dataset:
     """Takes 18 bytes a timing: features are worked out for each batch."""
 
     problems: Tensor
+    files: Tensor
     log_cublas_ms: Tensor
     starts: Tensor
     counts: Tensor
@@ -35,12 +36,13 @@ class Dataset:
         frame = frame[np.isfinite(frame.ms)]
         if frame.empty:
             raise InvalidInput("the timings hold no config that launched")
-        groups = frame.groupby(PROBLEM, observed=True)
+        groups = frame.groupby([*PROBLEM, "file"], observed=True)
         order = np.lexsort((frame.ms.to_numpy(), groups.ngroup().to_numpy()))
         each = groups.cublas_ms.agg(["median", "size"]).reset_index()
         counts = each["size"].to_numpy()
         arrays = (
             codes(each[PROBLEM]).astype(np.float32),
+            each.file.to_numpy(np.int64),
             np.log(each["median"].to_numpy(np.float32)),
             counts.cumsum() - counts,
             counts,

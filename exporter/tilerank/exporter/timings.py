@@ -51,7 +51,10 @@ class Timings:
 
 
 def read(paths: Sequence[str | os.PathLike[str]], gpu: str | None = None) -> Timings:
-    """Reads files from one GPU as one set. `gpu` names it, for files that do not."""
+    """Reads files from one GPU as one set. `gpu` names it, for files that do not.
+
+    The column `file` has the place of each row's file in `paths`.
+    """
     parts = [(path, _read_one(Path(path))) for path in paths]
     named = [(str(path), part.gpu) for path, part in parts if part.gpu]
     if gpu and (not named or named[0][1].key != gpu_key(gpu)):
@@ -59,12 +62,12 @@ def read(paths: Sequence[str | os.PathLike[str]], gpu: str | None = None) -> Tim
     for source, other in named:
         if other.key != named[0][1].key:
             raise InvalidInput(f"mixed GPUs: {source} is for {other.key}, but {named[0][0]} is for {named[0][1].key}")
-    frame = pd.concat([part.frame for _, part in parts], ignore_index=True)
+    frame = pd.concat([part.frame.assign(file=np.int16(i)) for i, (_, part) in enumerate(parts)], ignore_index=True)
     return Timings(frame, named[0][1] if named else None, parts[-1][1].software)
 
 
 def write(timings: Timings, path: str | os.PathLike[str]) -> None:
-    table = pa.Table.from_pandas(timings.frame, preserve_index=False)
+    table = pa.Table.from_pandas(timings.frame.drop(columns="file", errors="ignore"), preserve_index=False)
     gpu = asdict(timings.gpu) if timings.gpu else None
     described = {"format_version": FORMAT_VERSION, "gpu": gpu, "software": dict(timings.software)}
     with replacing(path) as scratch:

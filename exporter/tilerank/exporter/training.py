@@ -17,25 +17,26 @@ _PROBLEMS_A_STEP = 48
 _CONFIGS_A_PROBLEM = 32
 
 
+class _Overheads(nn.Module):
+    """Runs differ by a fixed cost for each launch. It is learned for every file, relative to the first one."""
+
+    def __init__(self, data: Dataset) -> None:
+        super().__init__()
+        self.files = data.files
+        self.microseconds = nn.Parameter(torch.zeros(int(data.files.max()) + 1, device=data.files.device))
+
+    def forward(self, log_ms: Tensor, which: Tensor) -> Tensor:
+        files = self.files[which, None]
+        return (log_ms.exp() + self.microseconds[files] * (files > self.files.min()) / 1000).clamp(min=1e-4).log()
+
+
 def fit(network: Network, data: Dataset, steps: int, rate: float = RATE) -> None:
     network.train()
-    described = network.describe(data.problems)
-    everything = data.sample(torch.arange(min(len(data), 20_000), device=data.problems.device) % len(data), 8)
     with torch.no_grad():
-        _config_loss(network, described, everything)  # A large first batch sets the input scales.
+        described = network.describe(data.problems)
     _mark_measured(network, data)
-
-    # A problem with a full sweep teaches more than one with a few dozen timings.
-    weights = data.counts.float() ** 0.2
-
-    def config_loss() -> Tensor:
-        which = torch.multinomial(weights, _PROBLEMS_A_STEP, replacement=True)
-        return _config_loss(network, described, data.sample(which, _CONFIGS_A_PROBLEM))
-
-    cublas = [*network.cublas_gemm.parameters(), *network.cublas_epilogue.parameters()]
-    others = [p for p in network.parameters() if not any(p is q for q in cublas)]
-    minimise(config_loss, others, steps, rate, decay=0.12, label="configs")
-    _fit_cublas(network, data, described, cublas, steps // 8 + 1, rate)
+    _fit_configs(network, data, described, steps, rate)
+    _fit_cublas(network, data, described, steps // 4 + 1, rate)
     network.eval()
 
 
@@ -52,21 +53,45 @@ def minimise(
         schedule.step()
 
 
+def _fit_configs(network: Network, data: Dataset, described: Described, steps: int, rate: float) -> None:
+    overheads = _Overheads(data)
+    weights = data.counts.float() ** 0.3  # A full sweep teaches more than a few dozen timings do.
+
+    def loss(problems: int = _PROBLEMS_A_STEP) -> Tensor:
+        batch = data.sample(torch.multinomial(weights, problems, replacement=True), _CONFIGS_A_PROBLEM)
+        p = _take(described, batch.which)
+        embeddings = network.embed(batch.configs)
+        vector, offset = network.first_pass(p)
+        rough = overheads((embeddings * vector[:, None]).sum(2) + offset, batch.which)
+        exact = overheads(network.second_pass(p, batch.configs, embeddings), batch.which)
+        return 0.3 * _ranking_loss(rough, batch, 0.05) + _ranking_loss(exact, batch, 0.015)
+
+    with torch.no_grad():
+        loss(2000)  # A large first batch sets the input scales.
+    parameters = [value for name, value in network.named_parameters() if not name.startswith("cublas")]
+    minimise(loss, [*parameters, *overheads.parameters()], steps, rate, decay=0.1, label="configs")
+
+
+def _fit_cublas(network: Network, data: Dataset, described: Described, steps: int, rate: float) -> None:
+    overheads = _Overheads(data)
+    known = data.log_cublas_ms.isfinite().nonzero().squeeze(1)
+    parameters = [value for name, value in network.named_parameters() if name.startswith("cublas")]
+
+    def loss() -> Tensor:
+        which = known[torch.randint(len(known), (256,), device=known.device)]
+        got = overheads(network.cublas(_take(described, which)), which)
+        return _error(got, data.log_cublas_ms[which, None], 0.05).mean()
+
+    if len(known):
+        minimise(loss, [*parameters, *overheads.parameters()], steps, rate, decay=0.1, label="cuBLAS")
+
+
 def _take(described: Described, which: Tensor) -> Described:
     return Described(*(column[which] for column in described))
 
 
 def _error(got: Tensor, wanted: Tensor, noise: float) -> Tensor:
     return nn.functional.smooth_l1_loss(got, wanted.expand_as(got), reduction="none", beta=noise)
-
-
-def _config_loss(network: Network, described: Described, batch: Batch) -> Tensor:
-    p = _take(described, batch.which)
-    embeddings = network.embed(batch.configs)
-    vector, offset = network.first_pass(p)
-    rough = (embeddings * vector[:, None]).sum(2) + offset
-    exact = network.second_pass(p, batch.configs, embeddings)
-    return 0.3 * _ranking_loss(rough, batch, 0.05) + _ranking_loss(exact, batch, 0.015)
 
 
 def _ranking_loss(got: Tensor, batch: Batch, temperature: float) -> Tensor:
@@ -85,17 +110,3 @@ def _mark_measured(network: Network, data: Dataset) -> None:
     # The two 16-bit types compile to the same kernels.
     halves = [DTYPES.index("bf16"), DTYPES.index("fp16")]
     network.measured[:, halves] = network.measured[:, halves].any(1, keepdim=True)
-
-
-def _fit_cublas(
-    network: Network, data: Dataset, described: Described, parameters: list[nn.Parameter], steps: int, rate: float
-) -> None:
-    known = data.log_cublas_ms.isfinite().nonzero().squeeze(1)
-    if not len(known):
-        return
-
-    def loss() -> Tensor:
-        which = known[torch.randint(len(known), (256,), device=known.device)]
-        return _error(network.cublas(_take(described, which)), data.log_cublas_ms[which, None], 0.05).mean()
-
-    minimise(loss, parameters, steps, rate, decay=0.1, label="cuBLAS")
