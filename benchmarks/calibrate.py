@@ -30,7 +30,7 @@ class Enough(BaseException):
 def measure(job: tuple[list[Problem], int, Path]) -> list[tuple[object, ...]]:
     import torch
 
-    from tilerank.client import stopwatch
+    from tilerank.client.inductor import timing
     from tilerank.client.report import CUBLAS, Decision
     from tilerank.collector.operands import Operands, random_buffers
 
@@ -44,7 +44,7 @@ def measure(job: tuple[list[Problem], int, Path]) -> list[tuple[object, ...]]:
                     rows.append((*(getattr(d.problem, f) for f in FIELDS), *(config or (0,) * 6 + ("",)), ms, measured))
         raise Enough
 
-    def alone(*args: Any, time: Any = stopwatch.race) -> Any:
+    def alone(*args: Any, time: Any = timing.time_candidates) -> Any:
         with locked(output):
             return time(*args)
 
@@ -58,7 +58,7 @@ def measure(job: tuple[list[Problem], int, Path]) -> list[tuple[object, ...]]:
         lambda: [o.compute(*x) for o, x in zip(operands, inputs, strict=True)], backend="tilerank", options=options
     )
     try:
-        with mock.patch.object(stopwatch, "race", alone):
+        with mock.patch.object(timing, "time_candidates", alone):
             graph()
     except Enough:
         torch.cuda.empty_cache()

@@ -16,7 +16,7 @@ from tqdm import tqdm
 from tilerank.bench import results
 from tilerank.bench.cases import Case
 from tilerank.bench.results import Results, Trial
-from tilerank.core.errors import InvalidInput
+from tilerank.core.errors import InvalidInput, TilerankError
 
 # Each trial is forked from a process that has only imported these, which spares it most of its start-up.
 _PRELOADED = [
@@ -36,12 +36,30 @@ def compare(cases: Sequence[Case], modes: Sequence[str], folder: Path, rounds: i
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # The usual check would spoil CUDA for forked children.
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(_PRELOADED)
-    for case in tqdm(cases, desc="compare", unit="case", disable=None):
-        earlier = done.get(case.name, {})
-        if again or not all(mode in earlier and earlier[mode].run_ms and not earlier[mode].failure for mode in modes):
-            done[case.name] = _compare_one(context, case, list(dict.fromkeys(modes)), earlier, folder, rounds)
-            results.save(done, folder)
+    wanted = [case for case in cases if again or not _finished(done.get(case.name, {}), modes)]
+    if wanted:
+        # Not counted: a machine's first compile also reads the compilers from disk.
+        with _process(context, Case("mlp-small"), "tilerank", folder / "warm-up.log", None) as pipe:
+            if failure := _report(pipe).failure:
+                raise TilerankError(f"a small compile failed ({failure}); see {folder / 'warm-up.log'}")
+    for case in tqdm(wanted, desc="compare", unit="case", disable=None):
+        done[case.name] = _compare_one(
+            context, case, list(dict.fromkeys(modes)), done.get(case.name, {}), folder, rounds
+        )
+        results.save(done, folder)
     return done
+
+
+def _finished(trials: dict[str, Trial], modes: Sequence[str]) -> bool:
+    return all(mode in trials and trials[mode].run_ms for mode in modes)
+
+
+def _report(pipe: Connection) -> Trial:
+    try:
+        trial: Trial = pipe.recv()
+    except EOFError:
+        return Trial(failure="its process died")
+    return trial
 
 
 def _compare_one(
@@ -59,17 +77,9 @@ def _compare_one(
             pipe = stack.enter_context(
                 _process(context, case, mode, folder / f"{stem}.{mode}.log", bundle if mode == "stock" else None)
             )
-            try:
-                trials[mode] = trial = pipe.recv()
-            except EOFError:
-                trials[mode] = trial = Trial(failure=f"its process died; see {stem}.{mode}.log")
-            trial.problem = case.problem and [
-                case.problem.op,
-                case.problem.dtype,
-                case.problem.m,
-                case.problem.k,
-                case.problem.n,
-            ]
+            trials[mode] = trial = _report(pipe)
+            if p := case.problem:
+                trial.problem = [p.op, p.dtype, p.m, p.k, p.n]
             if mode == "stock" and slow and reuse:
                 trial.compile_s, trial.choices = slow.compile_s, slow.choices
             if not trial.failure:

@@ -57,6 +57,7 @@ def _prepare(case: Case, mode: str, bundle: Path | None) -> tuple[Trial, torch.c
     got = _tensors(built.run(compiled))
     torch.cuda.synchronize()
     trial.compile_s = time.perf_counter() - began
+    print(torch._dynamo.utils.compile_times(aggregate=True), dict(torch._dynamo.utils.counters["inductor"]), flush=True)
 
     difference = torch.stack([(a.double() - b.double()).norm() for a, b in zip(got, wanted, strict=True)]).norm()
     trial.error = float(difference / torch.stack([b.double().norm() for b in wanted]).norm())

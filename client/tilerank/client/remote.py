@@ -26,6 +26,8 @@ _PROBLEMS_A_MESSAGE = 256
 _SECONDS_A_PROBLEM = 0.0004
 _SECONDS_A_CHOICE = 0.00002
 _PROBE_EVERY_S = 0.5
+# Calls take turns among replicas, so a list that one of them lacks goes whole for a while.
+_CALLS_TO_TEACH_REPLICAS = 32
 
 
 class Served(NamedTuple):
@@ -50,6 +52,7 @@ class _Link:
         self.rank_stream = self.channel.stream_stream(f"/{wire.SERVICE}/RankStream")
         self.list_models = self.channel.unary_unary(f"/{wire.SERVICE}/ListModels")
         self.lists_sent: deque[bytes] = deque(maxlen=64)
+        self.send_whole = 0
         self.down = False
         self.probe: Any = None
         self.probe_after = 0.0
@@ -96,7 +99,8 @@ class Remote:
 
     def _exchange(self, link: _Link, chunks: Sequence[Sequence[Query]], *, resend: bool = False) -> list[Ranking]:
         _, configs, _, top_k = chunks[0][0]
-        known = configs.digest in link.lists_sent.copy() and not resend
+        link.send_whole = _CALLS_TO_TEACH_REPLICAS if resend else max(link.send_whole - 1, 0)
+        known = not link.send_whole and configs.digest in link.lists_sent.copy()
         messages = [request_bytes(chunk, by_digest=known or place > 0) for place, chunk in enumerate(chunks)]
         seconds_each = _SECONDS_A_PROBLEM + _SECONDS_A_CHOICE * min(top_k, len(configs))
         timeout_s = self._timeout_s + sum(map(len, chunks)) * seconds_each

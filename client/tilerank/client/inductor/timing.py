@@ -30,7 +30,7 @@ def measure(contests: list[tuple[Site, list[Candidate]]]) -> list[dict[Candidate
     for (site, candidates), some in zip(contests, modules, strict=True):
         try:
             with preserve_rng_state(), torch.no_grad(), torch.cuda.device(site.inputs.device()):
-                results.append(_time(site, candidates, some))
+                results.append(time_candidates(site, candidates, some))
         except Exception:  # Most likely memory: the model's pick stands.
             log.debug("timing failed", exc_info=True)
             results.append({})
@@ -53,7 +53,7 @@ def _modules(site: Site, candidates: list[Candidate]) -> dict[Candidate, Any]:
         }
 
 
-def _time(site: Site, candidates: list[Candidate], modules: dict[Candidate, Any]) -> dict[Candidate, float]:
+def time_candidates(site: Site, candidates: list[Candidate], modules: dict[Candidate, Any]) -> dict[Candidate, float]:
     copies = range(_copies(site))
     runs: dict[Candidate, list[Run]] = {}
     shared: list[Any] = []

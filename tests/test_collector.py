@@ -1,0 +1,100 @@
+import contextlib
+import itertools
+import math
+import multiprocessing
+import os
+import signal
+import threading
+
+import fake_rig
+import pytest
+from fake_rig import CRASHES, DOES_NOT_COMPILE, HANGS, RIG
+from servers import until
+
+from tilerank.client import Config, InvalidInput, Problem
+from tilerank.collector import collect, shapes
+from tilerank.collector.journal import Journal
+from tilerank.collector.kernels import Family
+from tilerank.collector.worker import Worker
+from tilerank.core.catalog import Catalog
+from tilerank.core.configs import launches
+from tilerank.exporter import timings
+
+PROBLEMS = [Problem(256 + 8 * i, 512, 512, gpu=fake_rig.GPU.key) for i in range(400)]
+
+
+def run(output, problems=PROBLEMS, workers=None):
+    with contextlib.ExitStack() as stack:
+        workers = workers or [stack.enter_context(contextlib.closing(Worker(RIG, 1)))]
+        return collect.collect(
+            workers, Catalog()("h100"), output, collect.Options(120, problems, kernels=20, explore=0)
+        )
+
+
+def assert_each_recorded_once(output):
+    recorded = timings.read([output])
+    assert set(recorded.problems()) == set(PROBLEMS)
+    assert not recorded.frame.duplicated(timings.PROBLEM + timings.CONFIG).any()
+    return recorded
+
+
+@pytest.mark.parametrize("family", shapes.FAMILIES, ids=lambda family: "-".join(map(str, family)))
+def test_random_problems_belong_to_their_family(family):
+    assert {Family.of(problem) for problem in itertools.islice(shapes.random_problems(family, 0), 50)} == {family}
+
+
+def test_kernels_that_crash_hang_or_do_not_compile_cost_only_their_own_timings():
+    good = Config(32, 32, 32, 2, 2)
+    with contextlib.closing(Worker(RIG, 1)) as worker:
+        measured = worker.measure(PROBLEMS[0], [CRASHES, good, HANGS, DOES_NOT_COMPILE])
+    assert measured.ms == [math.inf, fake_rig.milliseconds(PROBLEMS[0], good), math.inf, math.inf]
+
+
+def _run_and_flush_often(output):
+    from tilerank.collector import journal
+
+    journal._FLUSH_EVERY_S = 0.05
+    run(output)
+
+
+def test_a_killed_run_resumes_and_records_its_gpu(tmp_path):
+    output = tmp_path / "t.parquet"
+    (killed := multiprocessing.get_context("spawn").Process(target=_run_and_flush_often, args=[output])).start()
+    until(lambda: list(tmp_path.glob("*.parts/part-*")), 60)
+    killed.kill()
+    kept = len(Journal(output, fake_rig.Timer.device).done)
+    assert 0 < kept < len(PROBLEMS)
+
+    rerun = run(output)
+    recorded = assert_each_recorded_once(output)
+    assert rerun.timings < len(recorded.frame)
+    assert (recorded.gpu, recorded.software) == (fake_rig.GPU, fake_rig.Timer.device.software)
+    assert list(tmp_path.iterdir()) == [output]
+    configs = recorded.frame[timings.CONFIG].drop_duplicates().itertuples(index=False)
+    assert all(launches(Config(*config), PROBLEMS[0], fake_rig.GPU.shared_bytes) for config in configs)
+    with pytest.raises(InvalidInput, match="another GPU or other versions"):
+        Journal(output, fake_rig.Timer.device._replace(software={}))
+
+
+def test_on_ray_a_killed_workers_problems_are_retried_and_recorded_once(tmp_path, monkeypatch):
+    ray = pytest.importorskip("ray")
+    from tilerank.collector import cluster
+
+    monkeypatch.setenv("PYTHONPATH", os.path.dirname(__file__))
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    with cluster.workers("local", RIG, num_gpus=2, num_cpus=2, object_store_memory=100 << 20) as workers:
+
+        def pid():
+            return ray.get(workers[0].actor.__ray_call__.remote(lambda _: os.getpid()))
+
+        first, calls, measure = pid(), itertools.count(), workers[0].measure
+
+        def measure_then_die(*arguments):
+            if next(calls) == 10:
+                threading.Timer(0.001, os.kill, [first, signal.SIGKILL]).start()
+            return measure(*arguments)
+
+        workers[0].measure = measure_then_die
+        run(tmp_path / "t.parquet", workers=workers)
+        assert (len(workers), pid() != first) == (2, True)
+    assert_each_recorded_once(tmp_path / "t.parquet")

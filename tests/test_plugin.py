@@ -1,0 +1,317 @@
+"""The plugin inside Inductor's real lowering, scheduler and code generation, on fake CUDA tensors."""
+
+import signal
+import socket
+
+import fake_gpu
+import pytest
+import torch
+from fake_gpu import lower, tensor
+from servers import model_variant, tampering
+from torch._dynamo.source import ConstantSource
+from torch._inductor import config
+from torch._inductor.choices import InductorChoices
+from torch._inductor.virtualized import V
+from torch.fx.experimental.symbolic_shapes import DimDynamic, constrain_range
+from torch.nn import functional
+
+from tilerank.client import Config, Problem, Ranker, enable, policy
+from tilerank.client.inductor import templates, timing
+from tilerank.core import sheets, table_file
+from tilerank.core.configs import launches
+
+MLP = (4, 64, 512), (1024, 512), (1024,), (512, 1024)
+
+
+def mlp(x, w1, b1, w2):
+    return [functional.linear(functional.gelu(functional.linear(x, w1, b1)), w2)]
+
+
+def linear(x, w):
+    return [functional.linear(x, w)]
+
+
+def ranked(function, *shapes, plugin=None, **options):
+    decisions = []
+    with enable(on_report=decisions.extend, **plugin or {}):
+        return lower(function, *shapes, **options), decisions
+
+
+@pytest.fixture(autouse=True)
+def nothing_goes_wrong_unseen(caplog):
+    yield
+    torch.backends.cuda.matmul.fp32_precision = "ieee"
+    assert not [record.getMessage() for record in caplog.get_records("call") if ", after " in record.getMessage()]
+
+
+@pytest.fixture
+def triton_wins(monkeypatch):
+    monkeypatch.setattr(policy, "advantage", lambda _, triton_ms, cublas_ms: 100 * cublas_ms / triton_ms)
+
+
+@pytest.fixture
+def contests(monkeypatch):
+    """Stands in for the GPU's clock: the last candidate is the fastest. Lists the candidates of each contest."""
+    held = []
+
+    def measure(wanted):
+        held.extend(candidates for _, candidates in wanted)
+        return [{c: 1 / (place + 1) for place, c in enumerate(candidates)} for _, candidates in wanted]
+
+    monkeypatch.setattr(timing, "measure", measure)
+    return held
+
+
+@pytest.mark.parametrize("options", [{}, {"max_autotune_gemm": True}, {"max_autotune": True}], ids=str)
+def test_a_3d_linear_with_gelu_becomes_one_kernel_with_the_rankers_pick(options):
+    code, (first, _) = ranked(mlp, *MLP, plugin={"top_k": 1}, **options)
+    assert first.problem == Problem(256, 1024, 512, op="addmm", epilogue="gelu")
+    assert first.chosen in dict(Ranker().rank(first.problem, policy.SHORT_LIST, wide=True).choices)
+    assert (code.launches[0], len(code.launches)) == ("tem", 2)
+    assert code.tiles()[0] == first.chosen[:5]
+    assert "erf" in code.templates[0]
+
+
+def test_where_cublas_wins_the_code_is_a_plain_compiles(monkeypatch):
+    monkeypatch.setattr(policy, "advantage", lambda *_: 0.5)
+    assert ranked(mlp, *MLP)[0].call == lower(mlp, *MLP).call
+
+
+def _gated(x, gate, up):
+    return [functional.silu(functional.linear(x, gate)) * functional.linear(x, up)]
+
+
+def _used_twice(x, w):
+    y = functional.linear(x, w)
+    return [y, y.relu()]
+
+
+@pytest.mark.parametrize(
+    ("function", "weights", "kinds", "launched"),
+    [
+        (_gated, 2, ["none", "gated"], ["tem", "tem"]),
+        (_used_twice, 1, ["residual"], ["tem"]),
+        (lambda x, w: [x + functional.linear(x, w)], 1, ["residual"], ["tem"]),
+        (lambda x, w: [functional.linear(x, w).float()], 1, ["relu"], ["tem"]),
+        (lambda x, w: [(x + functional.linear(x, w)).softmax(-1)], 1, ["none"], ["tem", "per"]),
+        (lambda x, w: [functional.linear(x, w).flip(1) * 2], 1, ["none"], ["tem", "poi"]),
+        (lambda x, w: [functional.linear(x, w).double().exp()], 1, ["none"], ["tem", "poi"]),
+    ],
+)
+def test_the_epilogue_ranked_is_the_one_that_is_fused(triton_wins, function, weights, kinds, launched):
+    code, decisions = ranked(function, (2, 64, 512), *[(512, 512)] * weights)
+    assert [decision.problem.epilogue for decision in decisions] == kinds
+    assert code.launches == launched
+
+
+@pytest.mark.parametrize(("dtype", "name"), [(torch.float16, "fp16"), (torch.float32, "fp32"), (torch.float32, "tf32")])
+def test_layouts_and_dtypes_are_read_and_numerics_kept(triton_wins, dtype, name):
+    torch.backends.cuda.matmul.fp32_precision = "tf32" if name == "tf32" else "ieee"
+    code, decisions = ranked(lambda a, b: [a @ b, a @ b.T, a.T @ b, a.T @ b.T], (512, 512), (512, 512), dtype=dtype)
+    assert [(d.problem.dtype, d.problem.layout) for d in decisions] == [(name, x) for x in ("nn", "nt", "tn", "tt")]
+    assert all(f"ALLOW_TF32 : tl.constexpr = {name == 'tf32'}" in source for source in code.templates)
+    assert code.launches == ["tem"] * 4
+
+
+def test_batched_products(triton_wins):
+    code, decisions = ranked(
+        lambda c, a, b: [torch.bmm(a, b).relu(), torch.baddbmm(c, a, b)], (8, 1, 96), (8, 128, 64), (8, 64, 96)
+    )
+    assert [str(d.problem) for d in decisions] == ["bmm 8x128x96x64 bf16 nn + relu", "baddbmm 8x128x96x64 bf16 nn"]
+    assert code.launches == ["tem", "tem"]
+
+
+@pytest.mark.parametrize(
+    ("bias", "op"), [((), "mm"), ((48,), "addmm"), ((1, 48), "addmm"), ((32, 48), "mm"), ((32, 1), "mm")]
+)
+def test_addmm_with_any_bias(triton_wins, bias, op):
+    code, (decision,) = ranked(lambda c, a, b: [torch.addmm(c, a, b)], bias, (32, 64), (64, 48))
+    assert (code.launches, decision.problem.op) == (["tem"], op)
+
+
+def test_a_zero_beta_stays_with_cublas_which_ignores_nan_in_the_bias(triton_wins):
+    code, _ = ranked(lambda c, a, b: [torch.addmm(c, a, b, beta=0)], (48,), (32, 64), (64, 48))
+    assert "tem" not in code.launches
+
+
+def test_the_largest_tf32_pick_fits_in_shared_memory(triton_wins):
+    torch.backends.cuda.matmul.fp32_precision = "tf32"
+    code, (decision,) = ranked(linear, (4096, 4096), (4096, 4096), dtype=torch.float32, plugin={"top_k": 1})
+    assert launches(Config(*code.tiles()[0]), decision.problem, fake_gpu.SHARED_BYTES)
+
+
+def test_a_gpu_without_a_model_keeps_stock_code_and_says_why_once(caplog):
+    gpu = ("NVIDIA A10", 101_376)
+    assert ranked(mlp, *MLP, gpu=gpu)[0].call == lower(mlp, *MLP, gpu=gpu).call
+    (record,) = [record for record in caplog.records if record.name == "tilerank"]
+    assert "no model for GPU a10" in record.getMessage()
+    assert "tilerank train" in record.getMessage()
+
+
+def test_a_dtype_that_the_model_lacks_keeps_stock_code(tmp_path, caplog):
+    narrow = model_variant(tmp_path / "narrow.onnx", dtypes=["tf32"])
+    assert ranked(mlp, *MLP, plugin={"model": narrow})[0].launches == ["cublas", "poi", "cublas"]
+    assert ranked(linear, (64, 64), (64, 64), dtype=torch.float64)[0].launches == ["cublas"]
+    assert "not mm in bf16" in caplog.text
+    assert "float64" in caplog.text
+
+
+def test_with_only_triton_allowed_an_empty_ranking_still_compiles(server):
+    with tampering(server.address, lambda response: response.rankings[0].ClearField("choices")) as address:
+        options = {"max_autotune_gemm": True, "max_autotune_gemm_backends": "TRITON"}
+        code, _ = ranked(linear, (4096, 4096), (4096, 4096), plugin={"server": address}, **options)
+    assert code.launches == ["tem"]
+
+
+@pytest.mark.parametrize("shapes", [((0, 16), (24, 16)), ((8, 0), (24, 0))])
+def test_empty_products_are_left_alone(shapes):
+    code, decisions = ranked(linear, *shapes)
+    assert (code.launches, decisions) == (lower(linear, *shapes).launches, [])
+
+
+def _dynamic_rows(hint, **bounds):
+    def make_inputs(shape_env):
+        symbol = shape_env.create_symbol(hint, ConstantSource("rows"), DimDynamic.DYNAMIC)
+        rows = shape_env.create_symintnode(symbol, hint=hint)
+        if bounds:
+            constrain_range(rows, **bounds)
+        return [tensor(rows, 1024), tensor(1024, 1024)]
+
+    return make_inputs
+
+
+def test_unbounded_dynamic_rows_stay_with_cublas_and_gain_no_guard(triton_wins):
+    code, _ = ranked(linear, make_inputs=_dynamic_rows(8))
+    assert code.launches == ["cublas"]
+    assert len(code.shape_env.guards) == len(lower(linear, make_inputs=_dynamic_rows(8)).shape_env.guards)
+
+
+def test_bounded_dynamic_rows_get_a_kernel_that_suits_the_whole_range(triton_wins):
+    code, _ = ranked(linear, make_inputs=_dynamic_rows(220, min=200, max=256))
+    assert code.launches == ["tem"]
+    assert not code.shape_env.guards
+
+
+def test_a_data_dependent_size_is_not_ranked_by_a_guess(triton_wins):
+    def selected(count, w):
+        return [torch.ones(count.item(), 256, device=w.device, dtype=w.dtype) @ w]
+
+    code, decisions = ranked(selected, make_inputs=lambda _: [torch.empty((), dtype=torch.int64), tensor(256, 256)])
+    assert decisions == []
+    assert code.launches[-1] == "cublas"
+
+
+def test_a_repeated_gemm_is_ranked_once_in_one_round_trip(server):
+    def tower(x, w, v):
+        for _ in range(40):
+            x = functional.linear(functional.linear(x, w).relu(), v)
+        return [x]
+
+    responses = []
+    with tampering(server.address, responses.append) as address:
+        _, decisions = ranked(tower, (128, 256), (512, 256), (256, 512), plugin={"server": address})
+    assert [len(response.rankings) for response in responses] == [2]
+    assert [(d.count, d.ranking.source) for d in decisions] == [(40, "server")] * 2
+
+
+def test_the_picks_are_the_same_with_the_server_up_hung_or_gone(start_server):
+    server = start_server()
+    with socket.create_server(("127.0.0.1", 0)) as closed:
+        nobody = f"127.0.0.1:{closed.getsockname()[1]}"
+    up, decisions = ranked(mlp, *MLP, plugin={"server": server.address})
+    assert decisions[0].ranking.source == "server"
+    server.process.send_signal(signal.SIGSTOP)
+    for address in (server.address, nobody):
+        code, decisions = ranked(mlp, *MLP, plugin={"server": address})
+        assert (code.tiles(), code.launches, decisions[0].ranking.source) == (up.tiles(), up.launches, "local")
+
+
+def test_top_k_times_that_many_and_cublas_and_takes_the_fastest(contests):
+    code, _ = ranked(linear, (512, 512), (512, 512), plugin={"top_k": 3})
+    ((cublas, *configs),) = contests
+    assert (cublas, len(configs)) == (1, 3)
+    assert code.tiles() == [configs[-1][:5]]
+
+
+@pytest.mark.parametrize(("plugin", "options"), [({"top_k": 1}, {}), ({"top_k": 5}, {"deterministic": True})])
+def test_top_k_1_and_deterministic_mode_time_nothing(contests, plugin, options):
+    ranked(linear, (32, 16384), (32, 16384), plugin=plugin, **options)
+    assert contests == []
+
+
+def test_long_k_keeps_decompose_k_in_play(contests):
+    code, _ = ranked(lambda a, b: [a @ b], (32, 16384), (16384, 32))
+    assert f"decompose_k_mm_{contests[0][-1]}_split" in code.call
+
+
+def test_recorded_winners_are_taken_next_time_without_timing(contests, tmp_path):
+    def two(x, w, a, b):
+        return [functional.linear(x, w), a @ b]
+
+    shapes, table = ((512, 512), (512, 512), (32, 16384), (16384, 32)), tmp_path / "table.json"
+    first, _ = ranked(two, *shapes, plugin={"top_k": 4, "table": table, "record": True, "problems": tmp_path / "p.csv"})
+    assert len(contests) == len(table_file.load(table).entries) == len(sheets.read_problems(tmp_path / "p.csv")) == 2
+    second, decisions = ranked(two, *shapes, plugin={"top_k": 4, "table": table})
+    assert len(contests) == 2
+    assert {decision.ranking.source for decision in decisions} == {"table"}
+    assert (second.tiles(), "decompose_k" in second.call) == (first.tiles(), True)
+
+
+def test_a_broken_table_is_one_warning_and_is_never_overwritten(contests, tmp_path, caplog):
+    (table := tmp_path / "table.json").write_text('{"tilerank_table": 2}')
+    code, _ = ranked(mlp, *MLP, plugin={"top_k": 2, "table": table, "record": True})
+    assert code.launches == ["tem", "tem"]
+    assert table.read_text() == '{"tilerank_table": 2}'
+    assert len([record for record in caplog.records if str(table) in record.getMessage()]) == 1
+
+
+class OnlyTwoStages(InductorChoices):
+    def _finalize_template_configs(self, *arguments):
+        return [
+            c for c in super()._finalize_template_configs(*arguments) if c.params.to_kwargs().get("num_stages") == 2
+        ]
+
+    def can_fuse(self, *_):
+        return False
+
+
+def test_a_users_own_class_narrows_the_choices_and_keeps_its_other_methods():
+    with config.patch(inductor_choices_class=OnlyTwoStages):
+        code, _ = ranked(mlp, *MLP, plugin={"top_k": 1})
+        assert config.inductor_choices_class is OnlyTwoStages
+    assert code.launches == ["tem", "poi", "tem"]
+    assert {tile[3] for tile in code.tiles()} == {2}
+
+
+def test_beside_another_back_end_only_the_triton_list_is_narrowed(monkeypatch):
+    from torch._inductor import select_algorithm
+
+    seen = []
+    cache = select_algorithm.get_algorithm_selector_cache()
+    monkeypatch.setattr(cache, "preprocessing_fns", [lambda choices: seen.extend(choices) or choices[:1]])
+    ranked(lambda a, b: [a @ b], (512, 512), (512, 512), max_autotune_gemm=True, external_matmul=[torch.matmul])
+    assert [choice.name.rstrip("_0123456789") for choice in seen] == ["mm", *["triton_mm"] * 3, "matmul"]
+
+
+def test_only_the_winners_are_rendered(monkeypatch, triton_wins):
+    rendered, render = [], templates.triton
+    monkeypatch.setattr(templates, "triton", lambda *a: rendered.append(a[2]) or render(*a))
+    _, decisions = ranked(mlp, *MLP, plugin={"top_k": 1})
+    assert rendered == [decision.chosen for decision in decisions]
+
+
+def test_the_log_has_a_table_for_each_gemm_and_a_summary(capsys, contests):
+    ranked(mlp, *MLP, plugin={"log": True, "top_k": 2})
+    log = capsys.readouterr().err
+    assert "addmm 256x1024x512 bf16 nt + gelu (source: local)" in log
+    assert "2 GEMMs, 2 ranked, 2 timed, 2 on Triton" in log
+
+
+def test_every_setting_is_restored():
+    before, handler = config.get_config_copy(), type(V.choices)
+    with enable():
+        assert {name for name, value in config.get_config_copy().items() if value != before[name]} == {
+            "inductor_choices_class",
+            "_post_fusion_custom_pass",
+        }
+    assert (config.get_config_copy(), type(V.choices)) == (before, handler)
