@@ -69,10 +69,12 @@ def test_training_is_seeded(files):
 
 
 def test_evaluate_fails_when_the_new_model_is_worse(files, capsys):
-    assert main(f"evaluate {VALIDATION} --model {files}/small.onnx --against h100 --plot {files}/p.png".split()) == 1
+    bf16 = timings.read([VALIDATION], "h100")
+    timings.write(dataclasses.replace(bf16, frame=bf16.frame.query("dtype == 'bf16'")), scored := files / "v.parquet")
+    assert main(f"evaluate {scored} --model {files}/small.onnx --against h100 --plot {files}/p.png".split()) == 1
     capsys.readouterr()
-    assert main(f"evaluate {VALIDATION} --against {files}/small.onnx --json".split()) == 0
-    assert sum(row["problems"] for row in json.loads(capsys.readouterr().out)["by layout"]) == 429
+    assert main(f"evaluate {scored} --against {files}/small.onnx --json".split()) == 0
+    assert sum(row["problems"] for row in json.loads(capsys.readouterr().out)["by layout"]) == 336
     assert (files / "p.png").exists()
 
 

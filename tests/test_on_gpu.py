@@ -26,7 +26,7 @@ def fresh(caplog, monkeypatch):
 
 @pytest.fixture
 def triton_wins(monkeypatch):
-    monkeypatch.setattr(policy, "advantage", lambda _, triton_ms, cublas_ms: 100 * cublas_ms / triton_ms)
+    monkeypatch.setattr(policy, "advantage", lambda triton_ms, cublas_ms: 100 * cublas_ms / triton_ms)
 
 
 def rand(*shape, dtype=torch.bfloat16):

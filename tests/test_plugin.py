@@ -46,7 +46,7 @@ def nothing_goes_wrong_unseen(caplog):
 
 @pytest.fixture
 def triton_wins(monkeypatch):
-    monkeypatch.setattr(policy, "advantage", lambda _, triton_ms, cublas_ms: 100 * cublas_ms / triton_ms)
+    monkeypatch.setattr(policy, "advantage", lambda triton_ms, cublas_ms: 100 * cublas_ms / triton_ms)
 
 
 @pytest.fixture

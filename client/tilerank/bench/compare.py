@@ -18,9 +18,11 @@ from tilerank.bench.cases import Case
 from tilerank.bench.results import Results, Trial
 from tilerank.core.errors import InvalidInput, TilerankError
 
-# Each trial is forked from a process that has only imported these, which spares it most of its start-up.
+# Each trial is forked from a process that has only imported these, so no mode's compile time includes start-up.
 _PRELOADED = [
     "tilerank.bench.trial",
+    "torch._inductor.compile_fx",
+    "torch._inductor.compiler_bisector",
     "timm",
     *(f"transformers.models.{name}.modeling_{name}" for name in ("bert", "gpt2", "llama", "whisper")),
 ]
@@ -28,8 +30,10 @@ _PRELOADED = [
 
 def compare(cases: Sequence[Case], modes: Sequence[str], folder: Path, rounds: int, *, again: bool) -> Results:
     for mode in modes:
-        if not re.fullmatch(r"plain|stock|tilerank(-[1-9][0-9]{0,2})?", mode):
-            raise InvalidInput(f"a mode is plain, stock, tilerank or tilerank-K, not {mode!r}")
+        if not re.fullmatch(r"plain|stock|tilerank(-[1-9][0-9]{0,2})?(@[\w.:-]+)?", mode):
+            raise InvalidInput(
+                f"a mode is plain, stock, tilerank or tilerank-K, with @HOST:PORT for a server; not {mode!r}"
+            )
     folder.mkdir(parents=True, exist_ok=True)
     done = results.load(folder)
     os.environ.pop("TILERANK", None)  # It would put the plugin into the other modes too.

@@ -57,7 +57,11 @@ def _prepare(case: Case, mode: str, bundle: Path | None) -> tuple[Trial, torch.c
     got = _tensors(built.run(compiled))
     torch.cuda.synchronize()
     trial.compile_s = time.perf_counter() - began
-    print(torch._dynamo.utils.compile_times(aggregate=True), dict(torch._dynamo.utils.counters["inductor"]), flush=True)
+    print(
+        torch._dynamo.utils.compile_times("str", aggregate=True),
+        dict(torch._dynamo.utils.counters["inductor"]),
+        flush=True,
+    )
 
     difference = torch.stack([(a.double() - b.double()).norm() for a, b in zip(got, wanted, strict=True)]).norm()
     trial.error = float(difference / torch.stack([b.double().norm() for b in wanted]).norm())
@@ -85,8 +89,9 @@ def _compile_arguments(mode: str, trial: Trial, *, per_choice: bool) -> dict[str
 
             feedback.on_timing(lambda config, ms: trial.choices.append([*config[:6], ms]))
         return {"options": {"max_autotune_gemm": True}}
-    top_k = mode.partition("-")[2]
-    return {"backend": "tilerank", "options": {"top_k": int(top_k) if top_k else None, "log": True, "on_report": note}}
+    name, _, server = mode.partition("@")
+    options = {"top_k": name.partition("-")[2] or None, "server": server or None, "log": True, "on_report": note}
+    return {"backend": "tilerank", "options": options}
 
 
 def _tensors(output: Any) -> list[torch.Tensor]:

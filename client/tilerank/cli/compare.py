@@ -1,7 +1,7 @@
 """Compiles models three ways, each in a fresh process with cold caches, and compares the results.
 
 plain is torch.compile, stock adds max_autotune_gemm, and tilerank-K is the plugin with top_k=K.
-A rerun with the same --output skips what is done.
+tilerank@HOST:PORT ranks on that server. A rerun with the same --output skips what is done.
 
 examples:
   tilerank compare --output results

@@ -53,7 +53,8 @@ def run(args: argparse.Namespace) -> None:
     if args.problems:
         problems = sheets.read_problems(args.problems, **options)
     else:
-        problems = [Problem(**dict(zip("mnk", map(sheets.whole, "mnk", args.sizes), strict=True)) | options)]
+        m, n, k = map(sheets.whole, "mnk", args.sizes)
+        problems = [Problem(m, n, k, **options)]
 
     with Ranker(args.server, args.model, args.table) as ranker:
         ranked = _ranked(ranker, problems, args)

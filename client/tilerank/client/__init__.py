@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from tilerank.client.autotune import prune_configs_by as prune_configs_by
     from tilerank.client.plugin import enable as enable
     from tilerank.client.ranker import Ranker as Ranker
     from tilerank.core.configs import Config as Config
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 # Every `import torch` loads this package for its entry point, so names are imported on first use.
 _HOMES = {
     "enable": "client.plugin",
+    "prune_configs_by": "client.autotune",
     "Ranker": "client.ranker",
     "Config": "core.configs",
     "Problem": "core.problem",

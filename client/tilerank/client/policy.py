@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from tilerank.core.configs import Config
 from tilerank.core.model import NO_PREDICTION_MS
-from tilerank.core.problem import Problem
 from tilerank.core.ranking import Choice, Ranking
 
 # How many configs to ask for when none will be timed.
@@ -16,21 +15,25 @@ _TIMED_WHEN_UNSURE = 2
 _SPLITS_TIMED = 5
 
 
-def advantage(problem: Problem, triton_ms: float, cublas_ms: float) -> float:
-    """Above 1, the Triton kernel is the one to take. A close call goes to cuBLAS, which needs no compiling."""
-    return cublas_ms / triton_ms / 1.01
+def advantage(triton_ms: float, cublas_ms: float) -> float:
+    """Above 1, the Triton kernel is the faster one inside a compiled model.
+
+    The model predicts a lone launch after L2 is cleared. Back to back, as Inductor's real kernels, Triton does
+    better than that against cuBLAS on the shortest GEMMs and worse on long ones (benchmarks/calibrate.py).
+    """
+    return (cublas_ms + 0.0005) / triton_ms / 1.05
 
 
-def trusted(probes: Sequence[tuple[Problem, Ranking]], *, allow_cublas: bool) -> Config | None:
+def trusted(probes: Sequence[Ranking], *, allow_cublas: bool) -> Config | None:
     """The kernel to take with no timing; None is cuBLAS. A dynamic GEMM has several probes, and Triton must win all."""
-    first = probes[0][1]
+    first = probes[0]
     if first.source == "table" and len(probes) == 1 and (allow_cublas or first.choices[0].config):
         return first.choices[0].config
-    times = [(problem, dict(ranking.choices)) for problem, ranking in probes]
+    times = [dict(ranking.choices) for ranking in probes]
     gains = {
-        config: min(advantage(problem, ms[config], ms.get(None, ms[config])) for problem, ms in times)
+        config: min(advantage(ms[config], ms.get(None, ms[config])) for ms in times)
         for config, _ in first.choices
-        if config and all(config in ms for _, ms in times)
+        if config and all(config in ms for ms in times)
     }
     least = max(max(gains.values(), default=0.0) / _NEAR_TIE, 1.0 if allow_cublas else 0.0)
     return min((config for config, gain in gains.items() if gain >= least), key=_compile_cost, default=None)

@@ -101,7 +101,7 @@ def collect(workers: Sequence[AnyWorker], guide: Model, output: Path, options: O
             with tqdm(total=round(options.seconds), desc="collect", unit="s", disable=None) as bar:
                 while not all(future.done() for future in running):
                     bar.set_postfix(problems=len(journal.done), timings=journal.timings, refresh=False)
-                    bar.update(min(bar.total, round(options.seconds - deadline + time.monotonic())) - bar.n)
+                    bar.update(round(options.seconds - max(0, deadline - time.monotonic())) - bar.n)
                     time.sleep(0.1)
             for future in running:
                 future.result()

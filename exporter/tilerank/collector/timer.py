@@ -32,7 +32,7 @@ class CudaTimer:
         from cuda.bindings import driver
 
         self._cuda = driver
-        card = torch.cuda.get_device_properties(0)
+        card: Any = torch.cuda.get_device_properties(0)
         self._flush = torch.zeros(card.L2_cache_size // 4, dtype=torch.int32, device="cuda")
         self._scratch = torch.zeros(1 << 20, dtype=torch.uint8, device="cuda")
         self._stream = driver.CUstream(torch.cuda.current_stream().cuda_stream)

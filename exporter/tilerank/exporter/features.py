@@ -1,5 +1,7 @@
 """Physical features of problems and configs. They are exported with the network, so serving can't drift."""
 
+import itertools
+import math
 from typing import NamedTuple
 
 import torch
@@ -7,7 +9,7 @@ from torch import Tensor
 
 from tilerank.core.configs import BLOCKS
 from tilerank.core.gpus import Gpu
-from tilerank.core.problem import DTYPES, EPILOGUES, ITEMSIZE, LAYOUTS, OPS
+from tilerank.core.problem import DTYPES, ITEMSIZE, WORDS
 
 LAUNCH_MS = 0.005
 _BYTES_A_MS = 2.6e9
@@ -35,26 +37,28 @@ class Described(NamedTuple):
     epilogue: Tensor
 
 
-def _lookup(rows: list[list[float]], positions: Tensor) -> Tensor:
-    return torch.tensor(rows, dtype=torch.float32, device=positions.device)[positions]
+def _traits(op: str, dtype: str, layout: str, epilogue: str) -> list[float]:
+    flags = ["add" in op, op == "addmm", "bmm" in op, *(dtype == d for d in DTYPES[1:]), *(x == "t" for x in layout)]
+    kind = [epilogue != "none", epilogue in ("gelu", "gated"), epilogue in ("residual", "gated")]
+    return [*flags, *kind, ITEMSIZE[dtype], 2 / _FLOPS_A_MS[dtype], dtype != "fp32", *(x == "t" for x in layout)]
+
+
+# A graph this small costs by its number of nodes, so all the words are looked up at once.
+_TRAITS = [_traits(*words) for words in itertools.product(*WORDS.values())]
+_WORD_STRIDES = [math.prod(map(len, list(WORDS.values())[place + 1 :])) for place in range(len(WORDS))]
 
 
 def _divides(sizes: Tensor, by: tuple[float, ...]) -> Tensor:
     ratio = sizes.unsqueeze(-1) / torch.tensor(by, device=sizes.device)
-    return (ratio == ratio.floor()).float().flatten(1)
+    return (1 - (ratio - ratio.floor()).ceil()).flatten(1)
 
 
 def describe(problems: Tensor, gpu: Gpu) -> Described:
     """`problems` holds rows of `Problem.encoded()`."""
-    sizes = problems[:, :4]
+    sizes, words = problems.split([4, 4], 1)
     m, n, k, batch = sizes.split(1, 1)
-    op, dtype, layout, epilogue = problems[:, 4:].long().unbind(1)
-    ops = _lookup([["add" in o, o == "addmm", "bmm" in o] for o in OPS], op)
-    kinds = _lookup([[d == "fp16", d == "tf32", d == "fp32"] for d in DTYPES], dtype)
-    rates = _lookup([[ITEMSIZE[d], 2 / _FLOPS_A_MS[d], d != "fp32"] for d in DTYPES], dtype)
-    transposed = _lookup([[a == "t", b == "t"] for a, b in map(tuple, LAYOUTS)], layout)
-    epilogues = [[e != "none", e in ("gelu", "gated"), e in ("residual", "gated")] for e in EPILOGUES]
-    itemsize, ms_a_product, tensor_cores = rates.split(1, 1)
+    traits = problems.new_tensor(_TRAITS).index_select(0, (words @ problems.new_tensor(_WORD_STRIDES)).long())
+    flags, epilogue, itemsize, ms_a_product, tensor_cores, a_t, b_t = traits.split([8, 3, 1, 1, 1, 1, 1], 1)
 
     operand_bytes = batch * (m + n) * k * itemsize
     result_bytes = batch * m * n * itemsize
@@ -65,19 +69,18 @@ def describe(problems: Tensor, gpu: Gpu) -> Described:
     probes = torch.tensor(_PROBE_TILES, dtype=torch.float32, device=problems.device).T
     tiles = batch * (m / probes[0]).ceil() * (n / probes[1]).ceil()
     busy = batch * m * n / (probes[0] * probes[1] * gpu.sms * (tiles / gpu.sms).ceil())
-    a_t, b_t = transposed.split(1, 1)
     row_lengths = torch.cat([torch.where(a_t > 0, m, k), torch.where(b_t > 0, k, n), n], 1)
 
     logs = torch.cat([sizes, operand_bytes, result_bytes, math_ms, memory_ms, floor_ms], 1).log()
     shares = torch.cat([math_ms, memory_ms], 1) / floor_ms
     aligned = [_divides(row_lengths, _ALIGNMENTS[:5]), _divides(sizes[:, :3], _ALIGNMENTS[3:])]
-    gemm = torch.cat([logs, shares, busy, *aligned, ops, kinds, transposed], 1)
-    return Described(m, n, k, batch, itemsize, tensor_cores, floor_ms.log(), gemm, _lookup(epilogues, epilogue))
+    gemm = torch.cat([logs, shares, busy, *aligned, flags], 1)
+    return Described(m, n, k, batch, itemsize, tensor_cores, floor_ms.log(), gemm, epilogue)
 
 
 def pair_features(p: Described, configs: Tensor, gpu: Gpu) -> Tensor:
     """How each problem's own `configs` (problems x configs x 7) fill the GPU: one row for each pair."""
-    block_m, block_n, block_k, stages, warps, group_m, tma = configs.permute(2, 0, 1).unbind()
+    block_m, block_n, block_k, stages, warps, group_m, tma = configs.permute(2, 0, 1).split(1)
     rows, columns, steps = (p.m / block_m).ceil(), (p.n / block_n).ceil(), (p.k / block_k).ceil()
     tiles = p.batch * rows * columns
     area = block_m * block_n
@@ -94,7 +97,7 @@ def pair_features(p: Described, configs: Tensor, gpu: Gpu) -> Tensor:
     together = torch.minimum(resident, rounds)
     depth = steps * block_k
     # Milliseconds for the busiest SM's arithmetic and loads, and for the latency of its loop.
-    bounds = torch.stack(
+    bounds = torch.cat(
         [rounds * area * depth * 4.4e-10, rounds * steps * stage_bytes * 2.2e-8, whole_waves * steps * 1e-4]
     )
     logs = [
@@ -106,7 +109,7 @@ def pair_features(p: Described, configs: Tensor, gpu: Gpu) -> Tensor:
         waves / whole_waves, per_sm / rounds, (stages / steps).clamp(max=2), per_sm.clamp(max=2),
     ]  # fmt: skip
     relative = (bounds + LAUNCH_MS).log() - p.log_floor_ms
-    return torch.cat([torch.stack(logs).log(), relative, torch.stack(plain)]).flatten(1).T
+    return torch.cat([torch.cat(logs).log(), relative, *plain]).flatten(1).T
 
 
 def grid() -> Tensor:
@@ -117,11 +120,13 @@ def grid() -> Tensor:
 
 def grid_index(configs: Tensor) -> Tensor:
     """The place in `grid()` of each config, or of the nearest one there."""
-    block_m, block_n, block_k, stages, warps, _, tma = configs.movedim(-1, 0).unbind()
-    doublings = (torch.stack([block_m / 16, block_n / 16, block_k / 16]).clamp(max=16).log2() + 0.5).floor()
-    tile = (doublings[0] * 5 + doublings[1]) * 5 + doublings[2]
-    warp_place = (warps.clamp(max=8).log2() + 0.5).floor()
-    return (((tile * _MAX_STAGES + stages.clamp(max=_MAX_STAGES) - 1) * 4 + warp_place) * 2 + tma).long()
+    # Columns are picked out by a product, since ONNX Runtime is slow to slice them.
+    units = torch.diag(configs.new_tensor([1 / 16, 1 / 16, 1 / 16, 1, 1, 1, 1]))
+    powers, stages, tma = (units[[0, 1, 2, 4, 3, 6]] @ configs.T).split([4, 1, 1])
+    doublings = (powers.minimum(configs.new_tensor([[16], [16], [16], [8]])).log2() + 0.5).floor()
+    per_tile = _MAX_STAGES * 8
+    tile_and_warps = configs.new_tensor([[25 * per_tile, 5 * per_tile, per_tile, 2]]) @ doublings
+    return (tile_and_warps + (stages.clamp(max=_MAX_STAGES) - 1) * 8 + tma).long().flatten()
 
 
 def config_features(configs: Tensor) -> Tensor:

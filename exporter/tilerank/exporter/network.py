@@ -18,6 +18,8 @@ _CUBLAS_MEMBERS = 8
 _CUBLAS_WIDTH = 48
 # Added to the log time of a config that was never measured in the problem's dtype.
 _UNMEASURED_PENALTY = 0.2
+# The pick among many noisy predictions is more often too hopeful than not, so a close call goes to cuBLAS.
+_CLOSE_CALL = 0.99
 
 
 class Standardise(nn.Module):
@@ -151,5 +153,5 @@ class Served(nn.Module):
         middle = (exact * counted).sum(1, keepdim=True) / counted.sum(1, keepdim=True).clamp(min=1)
         rest = rough + (middle - rough_best.amax(1, keepdim=True)).relu()
         config_ms = rest.scatter(1, shortlist, exact).clamp(-20, 40).exp() / allowed
-        cublas_ms = self.network.cublas(p).mean(1).exp()
+        cublas_ms = self.network.cublas(p).mean(1).exp() * _CLOSE_CALL
         return config_ms, cublas_ms if self.knows_cublas else torch.full_like(cublas_ms, NO_PREDICTION_MS)

@@ -53,7 +53,7 @@ class Original(nn.Module):
             stages,
             warps,
         )
-        x = torch.stack(torch.broadcast_tensors(*(column.log() for column in columns)), -1)  # type: ignore[no-untyped-call]
+        x = torch.stack(torch.broadcast_tensors(*(column.log() for column in columns)), -1)
         x = (x - problems.new_tensor(_MEAN)) / problems.new_tensor(_STD)
         ms: Tensor = self.linear_relu_stack(x.flatten(0, 1)).view(x.shape[:2]).clamp(max=20).exp() + self.launch_ms
         return ms

@@ -36,7 +36,7 @@ def fit(network: Network, data: Dataset, steps: int, rate: float = RATE) -> None
         described = network.describe(data.problems)
     _mark_measured(network, data)
     _fit_configs(network, data, described, steps, rate)
-    _fit_cublas(network, data, described, steps // 4 + 1, rate)
+    _fit_cublas(network, data, described, steps // 2 + 1, rate)
     network.eval()
 
 
@@ -80,7 +80,7 @@ def _fit_cublas(network: Network, data: Dataset, described: Described, steps: in
     def loss() -> Tensor:
         which = known[torch.randint(len(known), (256,), device=known.device)]
         got = overheads(network.cublas(_take(described, which)), which)
-        return _error(got, data.log_cublas_ms[which, None], 0.05).mean()
+        return _error(got, data.log_cublas_ms[which, None], 0.02).mean()
 
     if len(known):
         minimise(loss, [*parameters, *overheads.parameters()], steps, rate, decay=0.1, label="cuBLAS")

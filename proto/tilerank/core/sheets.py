@@ -37,7 +37,9 @@ def read_problems(path: Path, **defaults: Any) -> list[Problem]:
         try:
             if missing := [name for name in "mnk" if name not in row]:
                 raise InvalidInput(f"{missing[0]} is empty")
-            given = {name: whole(name, row[name]) if name in SIZES else row[name] for name in FIELDS if name in row}
+            given: dict[str, Any] = {
+                name: whole(name, row[name]) if name in SIZES else row[name] for name in FIELDS if name in row
+            }
             problems.append(Problem(**defaults | given))
         except InvalidInput as error:
             raise InvalidInput(f"{where}: {error}") from None

@@ -110,7 +110,7 @@ class Service:
         try:
             # One message at a time: a client that stops reading stalls its own stream, and holds one answer.
             with telemetry.STREAMS.track_inprogress():
-                while (message := await context.read()) is not grpc.aio.EOF:  # type: ignore[attr-defined]
+                while (message := await context.read()) is not grpc.aio.EOF:
                     await context.write(await self._respond(message, context))
         finally:
             self._streams -= 1

@@ -55,7 +55,7 @@ def hinted_problem(inputs: Any, op: str) -> Problem | None:
 
 def inputs_of(call: Any) -> Any:
     """The operands of a cuBLAS call as a Triton template takes them, with the bias broadcast."""
-    nodes = [node if isinstance(node, ir.ReinterpretView) else ir.StorageBox(node) for node in call.inputs]
+    nodes: list[Any] = [node if isinstance(node, ir.ReinterpretView) else ir.StorageBox(node) for node in call.inputs]
     if len(nodes) == 2:
         return MMKernelInputs(nodes)
     nodes[0] = ir.ExpandView.create(nodes[0], call.get_size())

@@ -99,7 +99,9 @@ def _decide(session: Session, sites: dict[_Kind, list[surgery.Site]]) -> dict[_K
         if kind.offer.configs != ():
             wanted.setdefault(kind.offer.configs, []).extend(kind.probes)
     count = max(top_k or 0, policy.SHORT_LIST)
-    ranked = {some: session.rank(problems, count, some and ConfigList.of(some)) for some, problems in wanted.items()}
+    ranked = {
+        some: session.rank(problems, count, ConfigList.of(some) if some else None) for some, problems in wanted.items()
+    }
 
     decisions: dict[_Kind, Decision] = {}
     contests: dict[_Kind, list[Candidate]] = {}
@@ -107,15 +109,18 @@ def _decide(session: Session, sites: dict[_Kind, list[surgery.Site]]) -> dict[_K
         known = ranked.get(kind.offer.configs, {})
         if not all(probe in known for probe in kind.probes):
             continue
-        probes = [(probe, _usable(known[probe], probe, kind)) for probe in kind.probes]
-        problem, ranking = probes[0]
+        probes = [_usable(known[probe], probe, kind) for probe in kind.probes]
+        problem, ranking = kind.probes[0], probes[0]
         allow_cublas = kind.offer.allow_cublas
         chosen = policy.trusted(probes, allow_cublas=allow_cublas) or (CUBLAS if allow_cublas else _LAST_RESORT)
         if chosen == CUBLAS and (recorded := session.recorded_splits(problem)) in kind.splits:
             chosen = recorded
         decisions[kind] = Decision(problem, ranking, chosen, len(where))
         if len(probes) == 1 and top_k != 1 and ranking.source != "table":
-            rivals = [*(c.config for c in policy.to_time(ranking, top_k) if c.config), *policy.spread(kind.splits)]
+            rivals: list[Candidate] = [
+                *(c.config for c in policy.to_time(ranking, top_k) if c.config),
+                *policy.spread(kind.splits),
+            ]
             if rivals:
                 contests[kind] = list(dict.fromkeys([*([CUBLAS] if allow_cublas else []), chosen, *rivals]))
 

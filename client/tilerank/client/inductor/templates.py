@@ -10,7 +10,7 @@ from torch._inductor.kernel import bmm, mm
 from torch._inductor.kernel_inputs import MMKernelInputs
 from torch._inductor.kernel_template_choice import make_ktc_generator
 from torch._inductor.select_algorithm import realize_inputs
-from torch._inductor.template_heuristics import get_template_heuristic
+from torch._inductor.template_heuristics.registry import get_template_heuristic
 from torch._inductor.template_heuristics.triton import GemmConfig
 from torch._inductor.virtualized import V
 

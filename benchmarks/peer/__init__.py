@@ -1,0 +1,107 @@
+"""Starts NVIDIA Triton Inference Server on loopback, and speaks enough of its protocol to load it."""
+
+import contextlib
+import math
+import os
+import shutil
+import socket
+import subprocess
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import grpc
+import numpy as np
+from google.protobuf import empty_pb2, unknown_fields
+
+from tilerank.bench.ranking_load import sizes
+from tilerank.client import Problem, Ranker
+from tilerank.core.configs import space
+from tilerank.core.gpus import KNOWN_GPUS
+
+_SERVICE = "/inference.GRPCInferenceService"
+_WORDS = Problem(1, 1, 1).encoded()[3:]
+_CONFIG = """
+backend: "python"
+max_batch_size: {most}
+input {{ name: "problems" data_type: TYPE_FP32 dims: 8 }}
+output {{ name: "ranking" data_type: TYPE_FP32 dims: 11 }}
+instance_group {{ count: {instances} kind: KIND_CPU }}
+response_cache {{ enable: {cache} }}
+{batching}
+"""
+
+
+@contextlib.contextmanager
+def serving(environment: Path, model: Path, *, cache: bool, batching: bool) -> Iterator[str]:
+    """`environment` is a virtual environment with nvidia-pytriton and onnxruntime."""
+    ask = "import sysconfig as s; print(s.get_path('purelib'), s.get_config_var('LIBDIR'), s.get_python_version())"
+    packages, libraries, version = subprocess.check_output([environment / "bin/python", "-c", ask], text=True).split()
+    home = Path(packages, "pytriton/tritonserver")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    with tempfile.TemporaryDirectory() as repository:
+        (folder := Path(repository, "ranker")).joinpath("1").mkdir(parents=True)
+        shutil.copy(Path(__file__).with_name("model.py"), folder / "1")
+        shutil.copy(model, folder / "ranker.onnx")
+        (folder / "triton_python_backend_stub").symlink_to(
+            home / f"python_backend_stubs/{version}/triton_python_backend_stub"
+        )
+        np.save(folder / "configs.npy", space().floats)
+        np.save(
+            folder / "usable.npy", space().usable(Problem(999, 999, 999), KNOWN_GPUS["h100"].shared_bytes, trim=True)
+        )
+        (folder / "config.pbtxt").write_text(
+            _CONFIG.format(
+                most=64,
+                instances=len(os.sched_getaffinity(0)),
+                cache=str(cache).lower(),
+                batching="dynamic_batching {}" if batching else "",
+            )
+        )
+        command = [
+            home / "bin/tritonserver", f"--model-repository={repository}", f"--backend-directory={home / 'backends'}",
+            "--grpc-address=127.0.0.1", f"--grpc-port={port}", "--allow-http=false", "--allow-metrics=false",
+            "--log-info=false", "--log-warning=false", "--exit-timeout-secs=1",
+            *([f"--cache-directory={home / 'caches'}", "--cache-config=local,size=67108864"] if cache else []),
+        ]  # fmt: skip
+        paths = {"PYTHONPATH": packages, "LD_LIBRARY_PATH": libraries, "PYTHONHOME": str(Path(libraries).parent)}
+        with subprocess.Popen(command, env=os.environ | paths, stdout=subprocess.DEVNULL) as process:
+            try:
+                with grpc.insecure_channel(f"127.0.0.1:{port}", [("grpc.enable_http_proxy", 0)]) as channel:
+                    grpc.channel_ready_future(channel).result(60)
+                yield f"127.0.0.1:{port}"
+            finally:
+                process.terminate()
+
+
+@dataclass
+class PeerLoad:
+    model: Path
+    stream: bool
+    unary: str = f"{_SERVICE}/ModelInfer"
+    streaming: str = f"{_SERVICE}/ModelStreamInfer"
+
+    def request(self, numbers: Sequence[int]) -> bytes:
+        problems = np.array([(*sizes(number), *_WORDS) for number in numbers], np.float32)
+        described = _field(1, b"problems") + _field(2, b"FP32") + _field(3, bytes(problems.shape))
+        return _field(1, b"ranker") + _field(5, described) + _field(7, problems.tobytes())
+
+    def check(self, numbers: Sequence[int], reply: bytes) -> tuple[int, int]:
+        rows = np.frombuffer(_read(_read(reply, 2) if self.stream else reply, 6), np.float32).reshape(-1, 11)
+        # The original network is slow, so only a message's first answer is checked.
+        wanted = Ranker("", self.model, "").rank(Problem(*sizes(numbers[0])), 1)
+        best = next(ms for config, ms in wanted.choices if config)
+        return 1, int(len(rows) != len(numbers) or not math.isclose(rows[0, :5].min(), best, rel_tol=1e-3))
+
+
+def _field(number: int, content: bytes) -> bytes:
+    """A length-delimited protobuf field of under 16 KiB."""
+    size = len(content)
+    return bytes([number << 3 | 2, *([size] if size < 128 else [size & 127 | 128, size >> 7])]) + content
+
+
+def _read(message: bytes, number: int) -> bytes:
+    fields = unknown_fields.UnknownFieldSet(empty_pb2.Empty.FromString(message))
+    return next((field.data for field in fields if field.field_number == number), b"")
