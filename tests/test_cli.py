@@ -40,7 +40,7 @@ def test_rank_prints_a_table_or_json(cli):
     [
         "m,n,k,dtype\n512,3072,1024,bf16\n8,64,4096,fp16\n",
         "\ufeffM;K;N;DType\r\n512;1024;3072;torch.bfloat16\r\n;;;\r\n8;4096;64;Float16\r\n",
-        'Our shapes, 2027\n\n"m", "n", "k", name, dtype\n512.0, 3072, 1024, "up, proj",\n\n8, 64, 4096, x, half,,',
+        'Our shapes, 2027\n\n"m", "n", "k", name, dtype\n512.0, 3.072E+03, 1024, "up, proj",\n\n8, 64, 4096, x, half,,',
         "sep=\t\n# m\tn\tk\tdtype\r512\t3072\t1024\r# a note\rm\tn\tk\tdtype\r8\t64\t4096\tfp16",
     ],
 )
@@ -57,6 +57,9 @@ def test_problem_files_read_the_same_however_they_were_saved(tmp_path, text):
         ("m,n,k,M\n1,2,3,4\n", "line 1: the column m appears twice"),
         ("m;n;k\n1;2;3\n\n4.096;2;3\n", "line 4: m must be a whole number in plain digits, not '4.096'"),
         ("m,n,k\n4,096,2,3\n", "line 2: more cells"),
+        ("m,n,k\n#REF!,2,3\n", "line 2: m must be"),
+        ("m,n,k\n4.10E+03,2,3\n", "line 2: m must be"),
+        ("m,n,k,Data Type\n1,2,3,fp16\n", "meant to be dtype"),
         ("m,n,k\n1,,3\n", "line 2: n is empty"),
         ("m,n,k,dtype\n1,2,3,int3\n", "line 2: dtype must be one of"),
     ],

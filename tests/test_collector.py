@@ -12,7 +12,7 @@ from fake_rig import CRASHES, DOES_NOT_COMPILE, HANGS, RIG
 from servers import until
 
 from tilerank.client import Config, InvalidInput, Problem
-from tilerank.collector import collect, shapes
+from tilerank.collector import cluster, collect, shapes
 from tilerank.collector.journal import Journal
 from tilerank.collector.kernels import Family
 from tilerank.collector.worker import Worker
@@ -77,12 +77,11 @@ def test_a_killed_run_resumes_and_records_its_gpu(tmp_path):
 
 
 def test_on_ray_a_killed_workers_problems_are_retried_and_recorded_once(tmp_path, monkeypatch):
-    ray = pytest.importorskip("ray")
-    from tilerank.collector import cluster
-
     monkeypatch.setenv("PYTHONPATH", os.path.dirname(__file__))
-    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
     with cluster.workers("local", RIG, num_gpus=2, num_cpus=2, object_store_memory=100 << 20) as workers:
+        import ray
+
+        assert [node["NodeManagerAddress"] for node in ray.nodes()] == ["127.0.0.1"]
 
         def pid():
             return ray.get(workers[0].actor.__ray_call__.remote(lambda _: os.getpid()))

@@ -123,9 +123,16 @@ def test_bad_options_are_refused(options):
         enable(**options)
 
 
-@pytest.mark.parametrize(("variables", "message"), [({}, REACHED), ({"TILERANK_TOP_K": "many"}, "off, since top_k")])
-def test_the_variable_turns_the_plugin_on(variables, message):
-    script = "import torch; x = torch.ones(4, 4); assert torch.compile(lambda x: x @ x)(x).sum() == 64"
+@pytest.mark.parametrize(
+    ("variables", "backend", "message"),
+    [
+        ({}, "inductor", REACHED),
+        ({}, "tilerank", REACHED),
+        ({"TILERANK_TOP_K": "many"}, "inductor", "off, since top_k"),
+    ],
+)
+def test_the_variable_turns_the_plugin_on(variables, backend, message):
+    script = f"import torch; assert torch.compile(lambda x: x @ x, backend={backend!r})(torch.ones(4, 4)).sum() == 64"
     result = subprocess.run(
         [sys.executable, "-c", script], env=os.environ | {"TILERANK": "1"} | variables, capture_output=True, text=True
     )

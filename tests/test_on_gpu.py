@@ -26,7 +26,7 @@ def fresh(caplog, monkeypatch):
 
 @pytest.fixture
 def triton_wins(monkeypatch):
-    monkeypatch.setattr(policy, "advantage", lambda triton_ms, cublas_ms: 100 * cublas_ms / triton_ms)
+    monkeypatch.setattr(policy, "advantage", lambda triton_ms, cublas_ms, _: 100 * cublas_ms / triton_ms)
 
 
 def rand(*shape, dtype=torch.bfloat16):
@@ -191,4 +191,5 @@ def test_a_kernel_that_does_not_fit_falls_back_to_cublas(monkeypatch, caplog):
     monkeypatch.setattr(policy, "trusted", lambda *_, **__: Config(128, 128, 256, 5, 8))
     inputs = mlp_inputs(512)
     assert_close(torch.compile(mlp, backend="tilerank")(*inputs), mlp(*inputs))
-    caplog.get_records("call").clear()
+    assert "again with cuBLAS" in caplog.text
+    caplog.clear()

@@ -46,7 +46,7 @@ def nothing_goes_wrong_unseen(caplog):
 
 @pytest.fixture
 def triton_wins(monkeypatch):
-    monkeypatch.setattr(policy, "advantage", lambda triton_ms, cublas_ms: 100 * cublas_ms / triton_ms)
+    monkeypatch.setattr(policy, "advantage", lambda triton_ms, cublas_ms, _: 100 * cublas_ms / triton_ms)
 
 
 @pytest.fixture
@@ -111,6 +111,10 @@ def test_layouts_and_dtypes_are_read_and_numerics_kept(triton_wins, dtype, name)
     assert [(d.problem.dtype, d.problem.layout) for d in decisions] == [(name, x) for x in ("nn", "nt", "tn", "tt")]
     assert all(f"ALLOW_TF32 : tl.constexpr = {name == 'tf32'}" in source for source in code.templates)
     assert code.launches == ["tem"] * 4
+
+
+def test_a_product_whose_rows_inductor_pads_still_takes_its_epilogue(triton_wins):
+    assert ranked(lambda x, w: [functional.linear(x, w).relu()], (256, 512), (2056, 512))[0].launches == ["tem"]
 
 
 def test_batched_products(triton_wins):

@@ -9,7 +9,7 @@ from typing import Any
 
 from tilerank.core import sheets
 from tilerank.core.errors import InvalidInput
-from tilerank.core.files import replacing
+from tilerank.core.files import check_version, replacing
 from tilerank.core.problem import TORCH_DTYPES
 
 FORMAT_VERSION = 1
@@ -52,8 +52,7 @@ def load(folder: Path) -> Results:
         return {}
     try:
         document = json.loads(path.read_bytes())
-        if (version := document["format_version"]) != FORMAT_VERSION:
-            raise ValueError(f"its format version is {version} and this release reads {FORMAT_VERSION}")
+        check_version(document["format_version"], FORMAT_VERSION)
         return {case: {mode: Trial(**t) for mode, t in trials.items()} for case, trials in document["cases"].items()}
     except (ValueError, KeyError, TypeError) as error:
         raise InvalidInput(f"can't resume from {path}: {error}") from error

@@ -53,9 +53,8 @@ class _Backend:
         )
 
     def reset(self) -> None:
-        from torch._inductor.cudagraph_trees import reset_cudagraph_trees
-
-        reset_cudagraph_trees()
+        if install := _installer():
+            install.reset_cuda_graphs()
 
 
 backend = _Backend()

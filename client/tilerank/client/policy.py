@@ -15,23 +15,24 @@ _TIMED_WHEN_UNSURE = 2
 _SPLITS_TIMED = 5
 
 
-def advantage(triton_ms: float, cublas_ms: float) -> float:
+def advantage(triton_ms: float, cublas_ms: float, fused: bool) -> float:
     """Above 1, the Triton kernel is the faster one inside a compiled model.
 
-    The model predicts a lone launch after L2 is cleared. Back to back, as Inductor's real kernels, Triton does
-    better than that against cuBLAS on the shortest GEMMs and worse on long ones (benchmarks/calibrate.py).
+    The model predicts a lone launch after L2 is cleared. Back to back, as Inductor's real kernels, a bare Triton
+    GEMM does better than that against cuBLAS when it is short and worse when it is long. A fused one does as
+    predicted. benchmarks/calibrate.py measures this.
     """
-    return (cublas_ms + 0.0005) / triton_ms / 1.05
+    return cublas_ms / triton_ms / 1.01 if fused else (cublas_ms + 0.0005) / triton_ms / 1.05
 
 
-def trusted(probes: Sequence[Ranking], *, allow_cublas: bool) -> Config | None:
+def trusted(probes: Sequence[Ranking], *, allow_cublas: bool, fused: bool) -> Config | None:
     """The kernel to take with no timing; None is cuBLAS. A dynamic GEMM has several probes, and Triton must win all."""
     first = probes[0]
     if first.source == "table" and len(probes) == 1 and (allow_cublas or first.choices[0].config):
         return first.choices[0].config
     times = [dict(ranking.choices) for ranking in probes]
     gains = {
-        config: min(advantage(ms[config], ms.get(None, ms[config])) for ms in times)
+        config: min(advantage(ms[config], ms.get(None, ms[config]), fused) for ms in times)
         for config, _ in first.choices
         if config and all(config in ms for ms in times)
     }

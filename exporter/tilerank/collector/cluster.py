@@ -1,10 +1,10 @@
 """Workers on a Ray cluster, one for each GPU. Only the driver writes, so a retried call is recorded once."""
 
 import contextlib
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
-
-import ray
+from unittest import mock
 
 from tilerank.collector.collect import AnyWorker
 from tilerank.collector.kernels import Kernel
@@ -31,14 +31,22 @@ class RemoteWorker:
         return measured
 
     def close(self) -> None:
+        import ray
+
         ray.kill(self.actor)
 
 
 @contextlib.contextmanager
 def workers(address: str, rig: Rig, **cluster: Any) -> Iterator[list[AnyWorker]]:
     """`address` is Ray's: `local` starts a cluster on this machine, with the resources in `cluster`."""
+    if address == "local":  # Ray has no authentication by default. Read at import, this keeps it on loopback.
+        os.environ.update(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0")
+    import ray
+
     try:
-        ray.init(address, include_dashboard=False, log_to_driver=True, **cluster)
+        # Even with the dashboard and usage statistics off, this process would query cloud metadata services.
+        with mock.patch("ray._private.node.Node.start_api_server"):
+            ray.init(address, include_dashboard=False, **cluster)
     except (ConnectionError, ValueError) as error:
         raise TilerankError(f"can't reach Ray at {address}: {error}") from error
     made: list[AnyWorker] = []
@@ -57,6 +65,8 @@ def workers(address: str, rig: Rig, **cluster: Any) -> Iterator[list[AnyWorker]]
 
 
 def _get(reference: Any) -> Any:
+    import ray
+
     try:
         return ray.get(reference)
     except ray.exceptions.RayError as error:

@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 
 from tilerank.core.configs import COLUMNS, TEMPLATES, TILE_COLUMNS, ConfigList
 from tilerank.core.errors import InvalidInput
-from tilerank.core.files import replacing
+from tilerank.core.files import check_version, replacing
 from tilerank.core.gpus import Gpu, gpu_key, known_gpu
 from tilerank.core.problem import MAX_SIZE, SIZES, WORDS, Problem, standard_word
 from tilerank.core.sheets import is_parquet
@@ -101,8 +101,7 @@ def _read_one(path: Path) -> Timings:
             return Timings(checked(rows))
         metadata = pq.read_schema(path).metadata or {}
         described: dict[str, Any] = json.loads(metadata.get(_METADATA_KEY, "{}"))
-        if (version := described.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
-            raise InvalidInput(f"its format version is {version} and this release reads {FORMAT_VERSION}; upgrade")
+        check_version(described.get("format_version", FORMAT_VERSION), FORMAT_VERSION)
         raw = pq.read_table(path).to_pandas(strings_to_categorical=True)
         gpu = Gpu(**described["gpu"]) if described.get("gpu") else None
         return Timings(checked(raw), gpu, described.get("software", {}))

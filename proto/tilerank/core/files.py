@@ -1,4 +1,4 @@
-"""Writing a file so that no reader, and no crash, ever sees part of it."""
+"""What all stored formats share: versions, and writes of which no reader or crash ever sees a part."""
 
 import contextlib
 import fcntl
@@ -50,3 +50,8 @@ def stamp(path: str | os.PathLike[str]) -> tuple[int, ...]:
     except OSError:
         return ()
     return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def check_version(found: object, supported: int) -> None:
+    if found != supported:
+        raise InvalidInput(f"its format version is {found!r:.20}, and this release reads {supported}; upgrade tilerank")

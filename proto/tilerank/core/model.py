@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from tilerank.core import runtime
 from tilerank.core.errors import ModelError, NotCovered
-from tilerank.core.files import stamp
+from tilerank.core.files import check_version, stamp
 from tilerank.core.gpus import Gpu
 from tilerank.core.problem import Problem
 
@@ -44,8 +44,7 @@ class ModelInfo:
     @classmethod
     def from_json(cls, text: str) -> Self:
         fields = json.loads(text)
-        if (version := fields.pop("format_version")) != FORMAT_VERSION:
-            raise ValueError(f"its format version is {version} and this release reads {FORMAT_VERSION}; upgrade")
+        check_version(fields.pop("format_version"), FORMAT_VERSION)
         return cls(**{**fields, "gpu": Gpu(**fields["gpu"])})
 
     def check_covers(self, problem: Problem) -> None:

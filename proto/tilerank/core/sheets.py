@@ -1,6 +1,7 @@
 """Reads and writes rows as people keep them: CSV from any spreadsheet, or Parquet."""
 
 import csv
+import difflib
 import io
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -51,10 +52,14 @@ def read_problems(path: Path, **defaults: Any) -> list[Problem]:
 
 
 def whole(name: str, text: str) -> int:
-    """4096.0 is whole. 4.000 and 4,096 are refused, since locales read them differently."""
-    if not (match := re.fullmatch(r"\+?([0-9]{1,18})(?:[.,]0{1,2})?", text)):
-        raise InvalidInput(f"{name} must be a whole number in plain digits, not {text!r:.40}")
-    return int(match[1])
+    """4096.0 and 4.096E+03 are whole. Not so 4.000 or 4,096, which locales read differently, or a rounded 4.10E+03."""
+    if match := re.fullmatch(r"\+?([0-9]{1,18})(?:[.,]0{1,2})?", text):
+        return int(match[1])
+    if match := re.fullmatch(r"([0-9])[.,]([0-9]{1,18})[eE]\+?([0-9]{1,2})", text):
+        first, digits, exponent = match[1], match[2], int(match[3])
+        if len(digits) >= exponent and not digits[exponent:].strip("0"):
+            return int(first + digits[:exponent])
+    raise InvalidInput(f"{name} must be a whole number in plain digits, not {text!r:.40}")
 
 
 def write(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -89,6 +94,10 @@ def _names(cells: Iterable[str]) -> list[str]:
 def _check_header(where: str, names: list[str]) -> None:
     if twice := [name for name in names if name and names.count(name) > 1]:
         raise InvalidInput(f"{where}: the column {twice[0]} appears twice")
+    # Other columns are ignored, so a misspelt one would leave its field at the default in silence.
+    for field in (field for field in FIELDS if len(field) > 3 and field not in names):
+        if near := difflib.get_close_matches(field, names, 1, 0.7):
+            raise InvalidInput(f"{where}: is the column {near[0]!r} meant to be {field}? Rename it either way")
 
 
 def _csv_rows(path: Path, required: Collection[str]) -> Iterator[tuple[str, Row]]:
@@ -101,7 +110,7 @@ def _csv_rows(path: Path, required: Collection[str]) -> Iterator[tuple[str, Row]
         where = f"{path}, line {first + reader.line_num}"
         if any(map(str.strip, cells[len(names) :])):
             raise InvalidInput(f"{where}: more cells than the header has columns")
-        if row and not cells[0].startswith("#") and not all(row.get(name, "").lower() == name for name in required):
+        if row and not cells[0].startswith("# ") and not all(row.get(name, "").lower() == name for name in required):
             yield where, row
 
 

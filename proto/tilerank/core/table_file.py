@@ -11,7 +11,7 @@ from typing import Any
 from tilerank.core import foreign_tables
 from tilerank.core.configs import Config, ConfigList
 from tilerank.core.errors import InvalidInput
-from tilerank.core.files import locked, replacing, stamp
+from tilerank.core.files import check_version, locked, replacing, stamp
 from tilerank.core.problem import whole_number
 from tilerank.core.table import Entry, Key, Table
 
@@ -44,7 +44,7 @@ def _load(path: str, _stamp: object) -> Table:
         if os.path.getsize(path) > MAX_TABLE_BYTES:
             raise InvalidInput(f"it is larger than {MAX_TABLE_BYTES >> 20} MiB")
         content = Path(path).read_bytes()
-        document = json.loads(content)
+        document = json.loads(content, parse_float=_number)
         foreign = "tilerank_table" not in document
         entries = foreign_tables.parse(document) if foreign else _parse(document)
         if configs := {entry.config for some in entries.values() for entry in some if entry.config}:
@@ -59,20 +59,29 @@ def _load(path: str, _stamp: object) -> Table:
 
 
 def _parse(document: dict[str, Any]) -> dict[Key, list[Entry]]:
-    if (version := document["tilerank_table"]) != FORMAT_VERSION:
-        raise InvalidInput(f"its format version is {version} and this release reads {FORMAT_VERSION}; upgrade")
+    check_version(document["tilerank_table"], FORMAT_VERSION)
     entries: dict[Key, list[Entry]] = {}
     for fields in document["entries"]:
         choices = [
             Entry(
-                Config(*c["config"]) if c["config"] else None, c.get("ms"), whole_number("splits", c.get("splits", 1))
+                _config(c["config"]) if c["config"] else None, c.get("ms"), whole_number("splits", c.get("splits", 1))
             )
             for c in fields.pop("choices")
         ]
-        if not all(ms is None or 0 < ms < math.inf for _, ms, _ in choices):
-            raise InvalidInput(f"a time must be above zero, in the entry for {fields}")
+        if not all(ms is None or (isinstance(ms, int | float) and 0 < ms < math.inf) for _, ms, _ in choices):
+            raise InvalidInput(f"a time must be a number above zero, in the entry for {fields}")
         entries.setdefault(Key.parse(fields), []).extend(choices)
     return entries
+
+
+def _number(text: str) -> float:
+    """Some tools write every number with a point."""
+    return int(number) if (number := float(text)).is_integer() else number
+
+
+def _config(values: list[Any]) -> Config:
+    config = Config(*values)
+    return config._replace(template=str(config.template).strip().lower())
 
 
 def _to_json(table: Table) -> str:

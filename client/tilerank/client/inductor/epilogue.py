@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from torch._inductor import config
 from torch._inductor.codegen.simd import SIMDKernel
-from torch._inductor.dependencies import MemoryDep
+from torch._inductor.dependencies import MemoryDep, extract_read_writes
 from torch._inductor.scheduler import FusedSchedulerNode, SchedulerNode, refresh_group_node_dependencies
 from torch._inductor.virtualized import V
 
@@ -61,11 +61,11 @@ def _is_plain_pointwise(node: Any) -> bool:
 def _follows_in_step(scheduler: Any, call: Any, node: Any) -> bool:
     """Whether `node` reads each element of the product just where it is made, and waits for nothing later."""
     name, size = call.node.get_name(), V.graph.sizevars.simplify(call.node.get_numel())
-    for read in node.read_writes.reads:
-        if read.name == name:
-            flat = read.normalize() if isinstance(read, MemoryDep) else None
-            if flat is None or flat.size != (size,) or flat.index != flat.var_names[0]:
-                return False
+    at = call.node.get_layout().make_indexer()
+    (write,) = extract_read_writes(lambda i, _: V.ops.store(name, at(i), ""), call.node.get_size(), ()).writes
+    reads = [read for read in node.read_writes.reads if read.name == name]
+    if not all(isinstance(read, MemoryDep) and read.normalize() == write.normalize() for read in reads):
+        return False
     sources = (
         scheduler.name_to_buf[dep.name].defining_op_name() for dep in node.unmet_dependencies if dep.name != name
     )

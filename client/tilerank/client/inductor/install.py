@@ -5,6 +5,7 @@ import contextvars
 import copy
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
@@ -138,3 +139,9 @@ def everywhere(settings: Settings) -> Iterator[None]:
             stack.enter_context(config.patch(ours))
             stack.enter_context(V.set_choices_handler(handler))
         yield
+
+
+def reset_cuda_graphs() -> None:
+    """What `torch.compiler.reset()` does for the stock back end."""
+    if trees := sys.modules.get("torch._inductor.cudagraph_trees"):
+        trees.reset_cudagraph_trees()

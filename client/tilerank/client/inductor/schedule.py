@@ -112,7 +112,8 @@ def _decide(session: Session, sites: dict[_Kind, list[surgery.Site]]) -> dict[_K
         probes = [_usable(known[probe], probe, kind) for probe in kind.probes]
         problem, ranking = kind.probes[0], probes[0]
         allow_cublas = kind.offer.allow_cublas
-        chosen = policy.trusted(probes, allow_cublas=allow_cublas) or (CUBLAS if allow_cublas else _LAST_RESORT)
+        pick = policy.trusted(probes, allow_cublas=allow_cublas, fused=problem.epilogue != "none")
+        chosen = pick or (CUBLAS if allow_cublas else _LAST_RESORT)
         if chosen == CUBLAS and (recorded := session.recorded_splits(problem)) in kind.splits:
             chosen = recorded
         decisions[kind] = Decision(problem, ranking, chosen, len(where))
