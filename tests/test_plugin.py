@@ -243,6 +243,14 @@ def test_top_k_1_and_deterministic_mode_time_nothing(contests, plugin, options):
     assert contests == []
 
 
+def test_group_m_is_searched_only_for_the_best_tiles_of_a_large_gemm(contests):
+    code, _ = ranked(linear, (8192, 4096), (8192, 4096), plugin={"top_k": 5})
+    first, (winner, *regrouped) = contests
+    assert (winner, {config.group_m for config in first[1:]}) == (first[-1], {8})
+    assert {config._replace(group_m=8) for config in regrouped} == set(first[-2:])
+    assert f"GROUP_M : tl.constexpr = {regrouped[-1].group_m}" in code.templates[0]
+
+
 def test_long_k_keeps_decompose_k_in_play(contests):
     code, _ = ranked(lambda a, b: [a @ b], (32, 16384), (16384, 32))
     assert f"decompose_k_mm_{contests[0][-1]}_split" in code.call

@@ -1,9 +1,11 @@
 """From a ranking to a decision: which kernel to take on trust, or which few to time. Knows nothing of Inductor."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+from tilerank.client.report import Candidate
 from tilerank.core.configs import Config
 from tilerank.core.model import NO_PREDICTION_MS
+from tilerank.core.problem import ITEMSIZE, Problem
 from tilerank.core.ranking import Choice, Ranking
 
 # How many configs to ask for when none will be timed.
@@ -13,6 +15,10 @@ _NEAR_TIE = 1.005
 _WORTH_TIMING = 1.15
 _TIMED_WHEN_UNSURE = 2
 _SPLITS_TIMED = 5
+_TILES_REGROUPED = 2
+_GROUP_SIZES = (2, 4, 16)
+# Smaller operands stay in L2 whatever the order of the tiles.
+_ORDER_MATTERS_BYTES = 25e6
 
 
 def advantage(triton_ms: float, cublas_ms: float, fused: bool) -> float:
@@ -53,6 +59,18 @@ def to_time(ranking: Ranking, top_k: int | None) -> list[Choice]:
 def spread(splits: Sequence[int]) -> Sequence[int]:
     """A few of decompose_k's splits to time, from the smallest to the largest."""
     return sorted(splits)[:: len(splits) // _SPLITS_TIMED + 1]
+
+
+def regrouped(problem: Problem, measured_ms: Mapping[Candidate, float]) -> list[Config]:
+    """The second stage of timing: other tile orders, for the best few tiles only."""
+    if (problem.m + problem.n) * problem.k * ITEMSIZE[problem.dtype] < _ORDER_MATTERS_BYTES:
+        return []
+    contenders = [
+        c for c in sorted(measured_ms, key=measured_ms.__getitem__)[:_TILES_REGROUPED] if isinstance(c, Config)
+    ]
+    # With one row or column of tiles, there is only one order.
+    grids = [c for c in contenders if problem.m > 2 * c.block_m and problem.n > c.block_n]
+    return [config._replace(group_m=size) for config in grids for size in _GROUP_SIZES]
 
 
 def _compile_cost(config: Config) -> float:

@@ -126,7 +126,8 @@ def grid_index(configs: Tensor) -> Tensor:
     doublings = (powers.minimum(configs.new_tensor([[16], [16], [16], [8]])).log2() + 0.5).floor()
     per_tile = _MAX_STAGES * 8
     tile_and_warps = configs.new_tensor([[25 * per_tile, 5 * per_tile, per_tile, 2]]) @ doublings
-    return (tile_and_warps + (stages.clamp(max=_MAX_STAGES) - 1) * 8 + tma).long().flatten()
+    index: Tensor = tile_and_warps + (stages.clamp(max=_MAX_STAGES) - 1) * 8 + tma
+    return index.long().flatten()
 
 
 def config_features(configs: Tensor) -> Tensor:

@@ -62,6 +62,7 @@ def _follows_in_step(scheduler: Any, call: Any, node: Any) -> bool:
     """Whether `node` reads each element of the product just where it is made, and waits for nothing later."""
     name, size = call.node.get_name(), V.graph.sizevars.simplify(call.node.get_numel())
     at = call.node.get_layout().make_indexer()
+    write: Any
     (write,) = extract_read_writes(lambda i, _: V.ops.store(name, at(i), ""), call.node.get_size(), ()).writes
     reads = [read for read in node.read_writes.reads if read.name == name]
     if not all(isinstance(read, MemoryDep) and read.normalize() == write.normalize() for read in reads):

@@ -125,11 +125,16 @@ def _decide(session: Session, sites: dict[_Kind, list[surgery.Site]]) -> dict[_K
             if rivals:
                 contests[kind] = list(dict.fromkeys([*([CUBLAS] if allow_cublas else []), chosen, *rivals]))
 
-    measured = timing.measure([(sites[kind][0], candidates) for kind, candidates in contests.items()])
-    for kind, times in zip(contests, measured, strict=True):
-        if times:
-            decisions[kind].measured_ms = times
-            decisions[kind].chosen = min(times, key=times.__getitem__)
+    def hold(contests: dict[_Kind, list[Candidate]]) -> None:
+        measured = timing.measure([(sites[kind][0], candidates) for kind, candidates in contests.items()])
+        for kind, times in zip(contests, measured, strict=True):
+            decisions[kind].measured_ms |= times
+            decisions[kind].chosen = min(times, key=times.__getitem__, default=decisions[kind].chosen)
+
+    hold(contests)
+    if top_k and session.settings.wide:
+        again = {k: policy.regrouped(d.problem, d.measured_ms) for k, d in decisions.items() if k.offer.configs is None}
+        hold({kind: [decisions[kind].chosen, *configs] for kind, configs in again.items() if configs})
     return decisions
 
 
