@@ -1,12 +1,12 @@
 """From a ranking to a decision: which kernel to take on trust, or which few to time. Knows nothing of Inductor."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
-from tilerank.client.report import Candidate
+from tilerank.client.report import CUBLAS, Candidate, Decision
 from tilerank.core.configs import Config
 from tilerank.core.model import NO_PREDICTION_MS
-from tilerank.core.problem import ITEMSIZE, Problem
-from tilerank.core.ranking import Choice, Ranking
+from tilerank.core.problem import ITEMSIZE
+from tilerank.core.ranking import Ranking
 
 # How many configs to ask for when none will be timed.
 SHORT_LIST = 8
@@ -46,31 +46,29 @@ def trusted(probes: Sequence[Ranking], *, allow_cublas: bool, fused: bool) -> Co
     return min((config for config, gain in gains.items() if gain >= least), key=_compile_cost, default=None)
 
 
-def to_time(ranking: Ranking, top_k: int | None) -> list[Choice]:
-    """The Triton configs to time against cuBLAS. Empty if the prediction should stand."""
-    triton = [choice for choice in ranking.choices if choice.config]
-    if top_k:
-        return triton[:top_k]
-    cublas_ms = dict(ranking.choices)[None]
-    unsure = [] if ranking.in_range and cublas_ms < NO_PREDICTION_MS else triton[:_TIMED_WHEN_UNSURE]
-    return [choice for choice in unsure if choice.predicted_ms < cublas_ms * _WORTH_TIMING]
+def to_time(decision: Decision, top_k: int | None, splits: Sequence[int], *, allow_cublas: bool) -> list[Candidate]:
+    """The candidates for a contest. Fewer than two mean that the prediction stands."""
+    ranking, cublas_ms = decision.ranking, dict(decision.ranking.choices)[None]
+    triton = [(config, ms) for config, ms in ranking.choices if config][: top_k or _TIMED_WHEN_UNSURE]
+    if not top_k:
+        unsure = not ranking.in_range or cublas_ms >= NO_PREDICTION_MS
+        triton = [(config, ms) for config, ms in triton if unsure and ms < cublas_ms * _WORTH_TIMING]
+    rivals: list[Candidate] = [config for config, _ in triton]
+    rivals += sorted(splits)[:: len(splits) // _SPLITS_TIMED + 1]
+    if not rivals:
+        return []
+    return list(dict.fromkeys([*([CUBLAS] if allow_cublas else []), *([] if top_k else [decision.chosen]), *rivals]))
 
 
-def spread(splits: Sequence[int]) -> Sequence[int]:
-    """A few of decompose_k's splits to time, from the smallest to the largest."""
-    return sorted(splits)[:: len(splits) // _SPLITS_TIMED + 1]
-
-
-def regrouped(problem: Problem, measured_ms: Mapping[Candidate, float]) -> list[Config]:
-    """The second stage of timing: other tile orders, for the best few tiles only."""
+def regrouped(decision: Decision) -> list[Candidate]:
+    """The second stage of timing: the winner against other tile orders, for the best few tiles only."""
+    problem, measured_ms = decision.problem, decision.measured_ms
     if (problem.m + problem.n) * problem.k * ITEMSIZE[problem.dtype] < _ORDER_MATTERS_BYTES:
         return []
-    contenders = [
-        c for c in sorted(measured_ms, key=measured_ms.__getitem__)[:_TILES_REGROUPED] if isinstance(c, Config)
-    ]
-    # With one row or column of tiles, there is only one order.
-    grids = [c for c in contenders if problem.m > 2 * c.block_m and problem.n > c.block_n]
-    return [config._replace(group_m=size) for config in grids for size in _GROUP_SIZES]
+    best = [c for c in sorted(measured_ms, key=measured_ms.__getitem__)[:_TILES_REGROUPED] if isinstance(c, Config)]
+    # With few rows or one column of tiles, every order is the same.
+    grids = [c for c in best if problem.m > 2 * c.block_m and problem.n > c.block_n]
+    return [decision.chosen, *(config._replace(group_m=size) for config in grids for size in _GROUP_SIZES)]
 
 
 def _compile_cost(config: Config) -> float:

@@ -93,49 +93,47 @@ def _sites(scheduler: Any, nodes: list[Any], left_alone: Counter[str]) -> dict[_
 def _decide(session: Session, sites: dict[_Kind, list[surgery.Site]]) -> dict[_Kind, Decision]:
     deterministic = inductor_config.deterministic or torch.are_deterministic_algorithms_enabled()
     top_k = 1 if deterministic else session.settings.top_k
-    # Kinds differ in their candidates only under a user's own choices class, so this is one call as a rule.
-    wanted: dict[tuple[Config, ...] | None, list[Problem]] = {}
-    for kind in sites:
-        if kind.offer.configs != ():
-            wanted.setdefault(kind.offer.configs, []).extend(kind.probes)
-    count = max(top_k or 0, policy.SHORT_LIST)
-    ranked = {
-        some: session.rank(problems, count, ConfigList.of(some) if some else None) for some, problems in wanted.items()
+    rankings = _rank(session, list(sites), max(top_k or 0, policy.SHORT_LIST))
+    decisions = {
+        kind: Decision(kind.probes[0], probes[0], _trusted(session, kind, probes), len(sites[kind]))
+        for kind, probes in rankings.items()
     }
 
-    decisions: dict[_Kind, Decision] = {}
-    contests: dict[_Kind, list[Candidate]] = {}
-    for kind, where in sites.items():
-        known = ranked.get(kind.offer.configs, {})
-        if not all(probe in known for probe in kind.probes):
-            continue
-        probes = [_usable(known[probe], probe, kind) for probe in kind.probes]
-        problem, ranking = kind.probes[0], probes[0]
-        allow_cublas = kind.offer.allow_cublas
-        pick = policy.trusted(probes, allow_cublas=allow_cublas, fused=problem.epilogue != "none")
-        chosen = pick or (CUBLAS if allow_cublas else _LAST_RESORT)
-        if chosen == CUBLAS and (recorded := session.recorded_splits(problem)) in kind.splits:
-            chosen = recorded
-        decisions[kind] = Decision(problem, ranking, chosen, len(where))
-        if len(probes) == 1 and top_k != 1 and ranking.source != "table":
-            rivals: list[Candidate] = [
-                *(c.config for c in policy.to_time(ranking, top_k) if c.config),
-                *policy.spread(kind.splits),
-            ]
-            if rivals:
-                contests[kind] = list(dict.fromkeys([*([CUBLAS] if allow_cublas else []), chosen, *rivals]))
-
     def hold(contests: dict[_Kind, list[Candidate]]) -> None:
+        contests = {kind: candidates for kind, candidates in contests.items() if len(candidates) > 1}
         measured = timing.measure([(sites[kind][0], candidates) for kind, candidates in contests.items()])
         for kind, times in zip(contests, measured, strict=True):
             decisions[kind].measured_ms |= times
             decisions[kind].chosen = min(times, key=times.__getitem__, default=decisions[kind].chosen)
 
-    hold(contests)
+    timeable = {k: d for k, d in decisions.items() if top_k != 1 and len(k.probes) == 1 and d.ranking.source != "table"}
+    hold({k: policy.to_time(d, top_k, k.splits, allow_cublas=k.offer.allow_cublas) for k, d in timeable.items()})
     if top_k and session.settings.wide:
-        again = {k: policy.regrouped(d.problem, d.measured_ms) for k, d in decisions.items() if k.offer.configs is None}
-        hold({kind: [decisions[kind].chosen, *configs] for kind, configs in again.items() if configs})
+        hold({kind: policy.regrouped(decision) for kind, decision in timeable.items() if kind.offer.configs is None})
     return decisions
+
+
+def _rank(session: Session, kinds: list[_Kind], count: int) -> dict[_Kind, list[Ranking]]:
+    """Kinds differ in their candidates only under a user's own choices class, so this is one call as a rule."""
+    if not all(kind.tma for kind in kinds):
+        count *= 4  # Enough should be left once the TMA configs are struck out.
+    rankings = {}
+    for configs in dict.fromkeys(kind.offer.configs for kind in kinds if kind.offer.configs != ()):
+        alike = [kind for kind in kinds if kind.offer.configs == configs]
+        problems = [probe for kind in alike for probe in kind.probes]
+        known = session.rank(problems, count, ConfigList.of(configs) if configs else None)
+        for kind in (kind for kind in alike if known.keys() >= set(kind.probes)):
+            rankings[kind] = [_usable(known[probe], probe, kind) for probe in kind.probes]
+    return rankings
+
+
+def _trusted(session: Session, kind: _Kind, probes: list[Ranking]) -> Candidate:
+    problem, allow_cublas = kind.probes[0], kind.offer.allow_cublas
+    if config := policy.trusted(probes, allow_cublas=allow_cublas, fused=problem.epilogue != "none"):
+        return config
+    if not allow_cublas:
+        return _LAST_RESORT
+    return recorded if (recorded := session.recorded_splits(problem)) in kind.splits else CUBLAS
 
 
 def _usable(ranking: Ranking, problem: Problem, kind: _Kind) -> Ranking:
