@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._dynamo.testing import rand_strided
 from torch._dynamo.utils import preserve_rng_state
 from torch._inductor.codecache import PyCodeCache
-from torch._inductor.select_algorithm import AlgorithmSelectorCache
 from torch._inductor.virtualized import V
 
 from tilerank.client import stopwatch
@@ -66,7 +66,9 @@ def time_candidates(site: Site, candidates: list[Candidate], modules: dict[Candi
             ]
         else:
             runs[candidate] = [_cublas(site, candidate, modules.get(CUBLAS)) for _ in copies]
-    return stopwatch.race(runs)
+    times = stopwatch.race(runs)
+    # Without cuBLAS's time, a contest would hand the GEMM to Triton for no reason.
+    return times if CUBLAS in times or CUBLAS not in candidates else {}
 
 
 def _with_tensors(args: tuple[Any, ...], shared: tuple[Any, ...]) -> list[Any]:
@@ -99,7 +101,7 @@ def _copies(site: Site) -> int:
 
 def _cublas(site: Site, splits: int, follower: Any) -> Run:
     call = site.call.node
-    *operands, out = map(AlgorithmSelectorCache.benchmark_example_value, (*call.inputs, call))
+    *operands, out = map(_random_like, (*call.inputs, call))
     args = follower.get_args() if follower else ()
     # The epilogue must read what cuBLAS has just written, as it will in the graph.
     out = next((a.view(out.shape) for a in args if torch.is_tensor(a) and _fits(a, out)), out)
@@ -115,6 +117,11 @@ def _cublas(site: Site, splits: int, follower: Any) -> Run:
             follower.call(args)
 
     return run
+
+
+def _random_like(node: Any) -> torch.Tensor:
+    size, stride = ([int(x) for x in some] for some in (node.get_size(), node.get_stride()))
+    return rand_strided(size, stride, node.get_dtype(), node.get_device())
 
 
 def _fits(tensor: torch.Tensor, out: torch.Tensor) -> bool:
