@@ -7,7 +7,7 @@ from typing import Any
 from torch._inductor import config, utils
 from torch._inductor.choices import InductorChoices
 
-from tilerank.client.inductor import gemm, templates
+from tilerank.client.inductor import cutlass, gemm, templates
 from tilerank.client.report import log, warn_once
 from tilerank.client.session import Session
 from tilerank.core.configs import Config
@@ -61,6 +61,8 @@ class Handler:
         return choices
 
     def _choices(self, inputs: Any, offered: list[Any], op: str) -> list[Any] | None:
+        if "CUTLASS" in _backends():
+            cutlass.listen()
         if "TRITON" not in _backends():  # The user's choice, or Inductor's own inside decompose_k.
             return None
         if op not in OPS:
