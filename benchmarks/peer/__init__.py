@@ -4,6 +4,7 @@ import contextlib
 import math
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import tempfile
@@ -41,13 +42,13 @@ def serving(environment: Path, model: Path, *, cache: bool, batching: bool) -> I
     home = Path(packages, "pytriton/tritonserver")
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    with tempfile.TemporaryDirectory() as repository:
+    with tempfile.TemporaryDirectory() as repository, tempfile.TemporaryDirectory() as backends:
         (folder := Path(repository, "ranker")).joinpath("1").mkdir(parents=True)
         shutil.copy(Path(__file__).with_name("model.py"), folder / "1")
         shutil.copy(model, folder / "ranker.onnx")
-        (folder / "triton_python_backend_stub").symlink_to(
-            home / f"python_backend_stubs/{version}/triton_python_backend_stub"
-        )
+        Path(backends, "python").mkdir()
+        for part in (*home.glob("backends/python/*"), *home.glob(f"python_backend_stubs/{version}/*")):
+            Path(backends, "python", part.name).symlink_to(part)
         np.save(folder / "configs.npy", space().floats)
         np.save(
             folder / "usable.npy", space().usable(Problem(999, 999, 999), KNOWN_GPUS["h100"].shared_bytes, trim=True)
@@ -61,19 +62,23 @@ def serving(environment: Path, model: Path, *, cache: bool, batching: bool) -> I
             )
         )
         command = [
-            home / "bin/tritonserver", f"--model-repository={repository}", f"--backend-directory={home / 'backends'}",
+            home / "bin/tritonserver", f"--model-repository={repository}", f"--backend-directory={backends}",
             "--grpc-address=127.0.0.1", f"--grpc-port={port}", "--allow-http=false", "--allow-metrics=false",
-            "--log-info=false", "--log-warning=false", "--exit-timeout-secs=1",
+            "--log-info=false", "--log-warning=false", "--exit-timeout-secs=10",
             *([f"--cache-directory={home / 'caches'}", "--cache-config=local,size=67108864"] if cache else []),
         ]  # fmt: skip
-        paths = {"PYTHONPATH": packages, "LD_LIBRARY_PATH": libraries, "PYTHONHOME": str(Path(libraries).parent)}
-        with subprocess.Popen(command, env=os.environ | paths, stdout=subprocess.DEVNULL) as process:
+        # Its embedded Python takes the packages of the first one on PATH, and misreads arrays under NumPy 2.
+        paths = {"PATH": f"{environment / 'bin'}:{os.defpath}", "LD_LIBRARY_PATH": libraries}
+        with subprocess.Popen(command, env=os.environ | paths, stdout=subprocess.DEVNULL, process_group=0) as process:
             try:
                 with grpc.insecure_channel(f"127.0.0.1:{port}", [("grpc.enable_http_proxy", 0)]) as channel:
                     grpc.channel_ready_future(channel).result(60)
                 yield f"127.0.0.1:{port}"
             finally:
                 process.terminate()
+                process.wait()
+                with contextlib.suppress(ProcessLookupError):  # A crash would leave its Python stubs behind.
+                    os.killpg(process.pid, signal.SIGKILL)
 
 
 @dataclass
