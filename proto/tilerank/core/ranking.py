@@ -1,5 +1,7 @@
 """The one ranking function, behind the server, the local fallback and the command line."""
 
+import bisect
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -11,6 +13,7 @@ from tilerank.core.problem import Problem
 
 # Problems times configs in one call of the model. Small calls stay in the CPU's cache.
 _CELLS_A_CALL = {"cpu": 48_000, "cuda": 2_000_000}
+_MOST_PICKED_ONE_BY_ONE = 16
 
 
 class Query(NamedTuple):
@@ -48,15 +51,11 @@ def rank(queries: Sequence[Query], model_for: ModelFor) -> list[Ranking]:
     """A ranking for each query, by the model that `model_for` gives for its GPU."""
     rankings: dict[int, Ranking] = {}
     for model, places, config_ms, cublas_ms in predict(queries, model_for):
-        order = _fastest_first(config_ms, max(queries[place].top_k for place in places))
-        times = np.take_along_axis(config_ms, order, 1)
-        ahead = (times < cublas_ms[:, None]).sum(1)
-        usable = np.isfinite(times).sum(1)
-        rows = zip(places, *(x.tolist() for x in (order, times, cublas_ms, ahead, usable)), strict=True)
-        for place, indices, ms, cublas, cublas_place, count in rows:
+        orders, times = _fastest_first(config_ms, max(queries[place].top_k for place in places))
+        for place, order, ms, cublas in zip(places, orders, times, cublas_ms.tolist(), strict=True):
             problem, configs, _, top_k = queries[place]
-            choices = [Choice(configs[indices[i]], ms[i]) for i in range(min(top_k, count))]
-            choices.insert(cublas_place, Choice(None, cublas))
+            choices = [Choice(configs[i], t) for i, t in zip(order[:top_k], ms, strict=False) if t < math.inf]
+            choices.insert(bisect.bisect_left(ms, cublas, hi=len(choices)), Choice(None, cublas))
             rankings[place] = Ranking(tuple(choices), "local", model.digest, model.info.in_range(problem))
     return [rankings[place] for place in range(len(queries))]
 
@@ -80,15 +79,14 @@ def predict(queries: Sequence[Query], model_for: ModelFor) -> Iterator[tuple[Mod
             yield model, places, *model.predict(problems, configs.floats, usable)
 
 
-def _fastest_first(ms: Times, count: int) -> np.ndarray:
-    """Each row's `count` best columns. A tie goes to the earlier config, whatever `count` is."""
-    if count > 16:
-        return ms.argsort(1, kind="stable")[:, :count]
-    left, rows = ms.copy(), np.arange(len(ms))
-    order = np.empty((len(ms), min(count, ms.shape[1])), np.intp)
-    # Taken columns must sort after the unusable ones, and positive floats order as their bits do.
-    bits = left.view(np.int32)
-    for column in order.T:
-        column[:] = bits.argmin(1)
-        bits[rows, column] = np.iinfo(np.int32).max
-    return order
+def _fastest_first(ms: Times, count: int) -> tuple[list[list[int]], list[list[float]]]:
+    """Each row's `count` best columns, and their times. A tie goes to the earlier config, whatever `count` is."""
+    starts = np.arange(0, ms.size, ms.shape[1])
+    if count > _MOST_PICKED_ONE_BY_ONE:
+        order = ms.argsort(1, kind="stable")[:, :count].T
+    else:
+        # Taken columns must sort after the unusable ones, and positive floats order as their bits do.
+        bits, order = ms.view(np.int32).copy(), np.empty((min(count, ms.shape[1]), len(ms)), np.intp)
+        for columns in order:
+            bits.put(starts + bits.argmin(1, out=columns), 2**31 - 1)
+    return order.T.tolist(), ms.take(order + starts).T.tolist()

@@ -1,7 +1,6 @@
 """Gathers the problems of concurrent requests into batches, and scores one batch at a time."""
 
 import asyncio
-import time
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -15,6 +14,7 @@ from tilerank.server.release import Release
 _FULL_BATCH = 512
 # Up to this much work takes about a millisecond, which the event loop can spare.
 _MOST_PAIRS_ON_THE_LOOP = 32 * 1400
+_MOST_TURNS_IN_PLACE = 16
 
 
 class Overloaded(TilerankError):
@@ -39,7 +39,7 @@ class Batcher:
         self._in_flight: dict[tuple[Release, bytes], _Batch] = {}
         self._thread = ThreadPoolExecutor(1, "score")
         self._draining: asyncio.Task[None] | None = None
-        self._credit_s, self._credited_at = 0.0, 0.0
+        self._requests = self._lone_drains = self._turns_in_place = 0
 
     def check_room(self, problems: int) -> None:
         if self._in_flight and len(self._in_flight) + problems > self._options.max_queue:
@@ -47,13 +47,13 @@ class Batcher:
 
     async def score(self, release: Release, work: dict[bytes, Query], want_scores: bool) -> dict[bytes, bytes]:
         """A problem that is already on its way for another request is scored once for both."""
+        self._requests += 1
         batches = {
             key: self._in_flight.get((release, key)) or self._add(release, key, q, want_scores)
             for key, q in work.items()
         }
         if self._draining is None and self._waiting:
-            if self._fits_on_the_loop(self._waiting[0]):
-                self._score_now(self._waiting.popleft())
+            self._score_in_place()
             if self._waiting:
                 self._draining = asyncio.create_task(self._drain())
         for batch in batches.values():
@@ -72,23 +72,19 @@ class Batcher:
         self._in_flight[release, key] = last
         return last
 
-    def _fits_on_the_loop(self, batch: _Batch) -> bool:
-        """Scoring in place saves two thread switches. Under load it would hide the queue and stop the batching.
+    def _score_in_place(self) -> None:
+        """This saves a lone caller two thread switches. Under load it would hide the queue and stop the batching.
 
-        So the loop earns credit for three quarters of the time that passes, and spends it on scoring.
+        So now and then a batch goes to the thread, to see whether other requests arrive in the meantime.
         """
-        now = time.perf_counter()
-        self._credit_s = min(self._credit_s + 0.75 * (now - self._credited_at), 0.005)
-        self._credited_at = now
-        return self._credit_s > 0 and batch.pairs <= _MOST_PAIRS_ON_THE_LOOP and batch.release.provider == "cpu"
-
-    def _score_now(self, batch: _Batch) -> None:
-        _score(batch)
-        self._finish(batch)
-        self._credit_s -= time.perf_counter() - self._credited_at
+        batch = self._waiting[0]
+        if self._turns_in_place and batch.pairs <= _MOST_PAIRS_ON_THE_LOOP and batch.release.provider == "cpu":
+            self._turns_in_place -= 1
+            _score(self._waiting.popleft())
+            self._finish(batch)
 
     async def _drain(self) -> None:
-        loop = asyncio.get_running_loop()
+        loop, requests = asyncio.get_running_loop(), self._requests
         # A GPU call costs about the same for one problem as for hundreds, so it pays to wait for company.
         if self._waiting[0].release.provider == "cuda" and len(self._waiting[0].keys) < _FULL_BATCH // 4:
             await asyncio.sleep(self._options.batch_wait_ms / 1000)
@@ -96,7 +92,9 @@ class Batcher:
             batch = self._waiting.popleft()
             await loop.run_in_executor(self._thread, _score, batch)
             self._finish(batch)
-        self._draining, self._credited_at = None, time.perf_counter()
+        self._draining = None
+        self._lone_drains = self._lone_drains + 1 if requests == self._requests else 0
+        self._turns_in_place = min(self._lone_drains - 1, _MOST_TURNS_IN_PLACE) if self._lone_drains else 0
 
     def _finish(self, batch: _Batch) -> None:
         release = batch.release
