@@ -68,6 +68,15 @@ def test_training_is_seeded(files):
     assert Model(files / "again.onnx").digest == Model(files / "small.onnx").digest
 
 
+def test_sparse_timings_are_scored_among_the_configs_that_were_timed():
+    sparse = timings.read([VALIDATION.replace("validation", "collected_transposed")])
+    assert evaluation.default_candidates(sparse) == "timed"
+    assert evaluation.default_candidates(timings.read([VALIDATION])) == "exhaustive"
+    slow = evaluation.slowdowns(Catalog()("h100"), sparse, "timed")
+    assert not slow.untimed.any()
+    assert evaluation.overall(slow) < 5
+
+
 def test_evaluate_fails_when_the_new_model_is_worse(files, capsys):
     bf16 = timings.read([VALIDATION], "h100")
     timings.write(dataclasses.replace(bf16, frame=bf16.frame.query("dtype == 'bf16'")), scored := files / "v.parquet")

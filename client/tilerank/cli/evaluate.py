@@ -26,7 +26,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--model", metavar="MODEL", help="a file, or an embedded model's GPU; default: the one for the timings' GPU")
     add("--against", metavar="MODEL", help="exit with 1 if this one is better")
     add("--tolerance", type=number(float, 0, 100), default=0.05, help="by more than these points (%(default)s)")
-    add("--wide", action="store_true", help="choose from the wide space")
+    add(
+        "--among",
+        choices=("exhaustive", "wide", "timed"),
+        help="what the model picks from; default: exhaustive for full sweeps, else the configs that were timed",
+    )
     add("--worst", type=number(int, 0, 1000), default=5, help="how many of the worst problems to list")
     add("--plot", type=Path, metavar="FILE", help="draw how the regret is distributed")
     add("--json", action="store_true", help="print JSON")
@@ -40,7 +44,8 @@ def run(args: argparse.Namespace) -> int:
     models = {"model": Model(resolve(args.model)) if args.model else Catalog(model_paths(None))(gpu)}
     if args.against:
         models["against"] = Model(resolve(args.against))
-    slow = {role: evaluation.slowdowns(model, measured, wide=args.wide) for role, model in models.items()}
+    among = args.among or evaluation.default_candidates(measured)
+    slow = {role: evaluation.slowdowns(model, measured, among) for role, model in models.items()}
     overall = {role: round(evaluation.overall(frame), 3) for role, frame in slow.items()}
     worse = overall["model"] > overall.get("against", float("inf")) + args.tolerance
 
@@ -50,8 +55,9 @@ def run(args: argparse.Namespace) -> int:
         tables["the other model"] = evaluation.summary(slow["against"], _GROUPS[0]).reset_index()
     if args.json:
         records = {title: json.loads(table.to_json(orient="records")) for title, table in tables.items()}
-        print(json.dumps({**records, "overall": overall, "worse": worse}))
+        print(json.dumps({**records, "among": among, "overall": overall, "worse": worse}))
     else:
+        print(f"picking among the {among} configs\n")
         print(*(f"{title}\n{table.to_string(index=False)}\n" for title, table in tables.items()), sep="\n")
         print(
             "mean of regret@1 and decision:", "; ".join(f"{models[role].path} {x:.2f}" for role, x in overall.items())

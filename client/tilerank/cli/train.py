@@ -34,5 +34,6 @@ def run(args: argparse.Namespace) -> None:
     model = Model(args.output)
     print(f"wrote {args.output} (model {model.digest} for {model.info.gpu.key})")
     if not held_out.frame.empty:
-        print("per cent lost on the shapes kept back:")
-        print(evaluation.summary(evaluation.slowdowns(model, held_out), ["dtype", "epilogue"]).to_string())
+        among = evaluation.default_candidates(held_out)
+        print(f"per cent lost on the shapes kept back, picking among the {among} configs:")
+        print(evaluation.summary(evaluation.slowdowns(model, held_out, among), ["dtype", "epilogue"]).to_string())
