@@ -148,7 +148,9 @@ def faults(goal: int) -> bool:
         caller.join()
     print(f"{counts.total():,} rankings through {len(recoveries)} faults: {dict(counts)}")
     print(f"the servers were used again within {max(recoveries):.2f} s of their return")
-    return counts.keys() <= {"server", "local"} and counts.total() >= goal and not caller.exitcode
+    return (
+        counts.keys() <= {"server", "local"} and counts.total() >= goal and max(recoveries) < 5 and not caller.exitcode
+    )
 
 
 @contextlib.contextmanager
