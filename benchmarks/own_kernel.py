@@ -25,8 +25,9 @@ CONFIGS = [
 
 
 def linear(
-    x: Any, w: Any, y: Any, M: Any, N: Any, K: Any, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr
-) -> None:
+    x: tl.tensor, w: tl.tensor, y: tl.tensor, M: tl.tensor, N: tl.tensor, K: tl.tensor,
+    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+) -> None:  # fmt: skip
     rows = tl.program_id(0) * BM + tl.arange(0, BM)[:, None]
     columns = tl.program_id(1) * BN + tl.arange(0, BN)[None, :]
     total = tl.zeros((BM, BN), tl.float32)
