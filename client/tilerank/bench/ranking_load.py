@@ -1,7 +1,6 @@
 """The workload that `tilerank loadtest` sends, and the check of its answers."""
 
 import functools
-import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from google.protobuf.message import DecodeError
 from tilerank.client import remote
 from tilerank.client.connection import Connection
 from tilerank.client.ranker import Ranker, model_paths
+from tilerank.client.report import warn_once
 from tilerank.core.configs import space
 from tilerank.core.errors import NotCovered, TilerankError
 from tilerank.core.gpus import gpu_key
@@ -69,8 +69,7 @@ def agrees(got: Ranking, longer: Ranking) -> bool:
 
 
 def prepare(connection: Connection, gpu: str, model: str | None) -> RankingLoad:
-    gpu, link = gpu_key(gpu), remote.Remote(connection, timeout_s=5.0)
-    logging.getLogger("tilerank").setLevel(logging.ERROR)
+    gpu, link = gpu_key(gpu), remote.Remote(connection, timeout_s=5.0, quiet=True)
     served = link.served()
     link.close()
     if not served:
@@ -80,9 +79,7 @@ def prepare(connection: Connection, gpu: str, model: str | None) -> RankingLoad:
     models = model_paths(model)
     if _ranker(models).catalog.digests().get(gpu) == served.models[gpu]:
         return RankingLoad(gpu, models)
-    logging.getLogger("tilerank").error(
-        "tilerank: the server has another model; pass it as --model to check its answers"
-    )
+    warn_once("the server has another model; pass it as --model to check its answers")
     return RankingLoad(gpu, None)
 
 

@@ -61,8 +61,8 @@ class _Link:
 class Remote:
     """After a failure nobody waits for the server again until it has answered a probe in the background."""
 
-    def __init__(self, connection: Connection, timeout_s: float) -> None:
-        self._connection, self._timeout_s = connection, timeout_s
+    def __init__(self, connection: Connection, timeout_s: float, *, quiet: bool = False) -> None:
+        self._connection, self._timeout_s, self._quiet = connection, timeout_s, quiet
         self._metadata = connection.metadata
         self._links: dict[int, _Link] = {}  # By process id. A child never touches its parent's channel.
         self.last_failure = ""
@@ -135,7 +135,7 @@ class Remote:
         if code == grpc.StatusCode.NOT_FOUND:  # The server is well, and we may have a model that it lacks.
             return
         link.down, link.probe_after = True, time.monotonic() + _PROBE_EVERY_S
-        level = logging.DEBUG if self.last_failure else logging.WARNING
+        level = logging.DEBUG if self.last_failure or self._quiet else logging.WARNING
         self.last_failure = reason = (
             f"{code.name}: {error.details()!r:.200}" if isinstance(error, grpc.RpcError) and code else repr(error)
         )
