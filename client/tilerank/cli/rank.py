@@ -10,7 +10,9 @@ import json
 import math
 import operator
 import sys
+from collections import deque
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from tilerank.cli.common import number, print_table, progress
@@ -23,7 +25,8 @@ from tilerank.core.problem import FIELDS, WORDS, Problem
 from tilerank.core.ranking import Ranking
 
 _CUBLAS_ROW = (0, 0, 0, 0, 0, 0, "")
-_CHOICES_A_STEP = 50_000
+_CHOICES_A_STEP = 10_000
+_STEPS_AHEAD = 3
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -63,9 +66,12 @@ def run(args: argparse.Namespace) -> None:
         header = (*FIELDS, "rank", *columns, "predicted_ms")
         if args.output:
             sheets.write(args.output, header, _rows(ranked, len(columns)))
+        elif args.json and args.problems:
+            for place, pair in enumerate(ranked):
+                sys.stdout.write((",\n" if place else "[") + json.dumps(_document(*pair)))
+            print("]")
         elif args.json:
-            documents = [_document(*pair) for pair in ranked]
-            print(json.dumps(documents if args.problems else documents[0], indent=None if args.problems else 2))
+            print(json.dumps(_document(*next(ranked)), indent=2))
         elif args.problems:
             sheets.write_csv(sys.stdout, header, _rows(ranked, len(columns)))
         else:
@@ -73,11 +79,22 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _ranked(ranker: Ranker, problems: Sequence[Problem], args: argparse.Namespace) -> Iterator[tuple[Problem, Ranking]]:
+    def rank(some: Sequence[Problem]) -> Iterator[tuple[Problem, Ranking]]:
+        return zip(some, ranker.rank_many(some, args.top_k, wide=args.wide), strict=True)
+
     step = max(1, _CHOICES_A_STEP // max(args.top_k, 10))
-    starts = range(0, len(problems), step)
-    for start in progress(starts, "rank", "batch") if len(starts) > 1 else starts:
-        some = problems[start : start + step]
-        yield from zip(some, ranker.rank_many(some, args.top_k, wide=args.wide), strict=True)
+    if len(problems) <= step:
+        yield from rank(problems)
+        return
+    # The model and the server work without the GIL, so a few steps run ahead of the one being written.
+    with ThreadPoolExecutor(_STEPS_AHEAD) as threads:
+        ahead: deque[Future[Iterator[tuple[Problem, Ranking]]]] = deque()
+        for start in progress(range(0, len(problems), step), "rank", "batch"):
+            ahead.append(threads.submit(rank, problems[start : start + step]))
+            if len(ahead) == _STEPS_AHEAD:
+                yield from ahead.popleft().result()
+        for last in ahead:
+            yield from last.result()
 
 
 def _rows(ranked: Iterator[tuple[Problem, Ranking]], columns: int) -> Iterator[tuple[object, ...]]:

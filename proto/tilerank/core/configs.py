@@ -34,12 +34,6 @@ class Config(NamedTuple):
         tile = f"{self.block_m}x{self.block_n}x{self.block_k}"
         return f"{tile} stages={self.num_stages} warps={self.num_warps}{group}{template}"
 
-    def encoded(self) -> tuple[int, ...]:
-        if self.template not in TEMPLATES:
-            raise InvalidInput(f"template must be one of {', '.join(TEMPLATES)}, not {self.template!r:.40}")
-        numbers = (whole_number(name, value, 65_535) for name, value in zip(COLUMNS, self[:6], strict=False))
-        return (*numbers, TEMPLATES.index(self.template))
-
     @classmethod
     def decoded(cls, row: Sequence[int]) -> Self:
         return cls(row[0], row[1], row[2], row[3], row[4], row[5], TEMPLATES[row[6]])
@@ -84,11 +78,16 @@ class ConfigList:
         """From `Config`s, tuples or dicts. A repeated config is kept once."""
         try:
             some = itertools.islice(configs, MAX_CONFIGS + 1)
-            typed = [Config(**c) if isinstance(c, Mapping) else Config(*c) for c in some]
-            unique = typed if len(typed) > MAX_CONFIGS else dict.fromkeys(typed)
+            typed = [c if type(c) is Config else Config(**c) if isinstance(c, Mapping) else Config(*c) for c in some]
+            unique = dict.fromkeys(typed if len(typed) <= MAX_CONFIGS else ())  # Refused below, as empty is.
         except TypeError as error:
             raise InvalidInput(f"a config needs {', '.join(TILE_COLUMNS)}: {error}") from None
-        return cls(np.array([config.encoded() for config in unique], "<u2").tobytes())
+        # Columns have few distinct values, so each is checked once. Its type counts, since True == 1 == 1.0.
+        rows = np.empty((len(unique), len(COLUMNS)), "<u2")
+        for place, (name, column) in enumerate(zip(COLUMNS, zip(*unique, strict=True), strict=False)):
+            codes = {value: _encoded(name, value) for _, value in set(zip(map(type, column), column, strict=True))}
+            rows[:, place] = list(map(codes.__getitem__, column))
+        return cls(rows.tobytes())
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -113,6 +112,14 @@ class ConfigList:
                 mask &= (self.rows[:, :3] <= caps).all(1)
             self._masks[key] = mask
         return mask
+
+
+def _encoded(name: str, value: object) -> int:
+    if name != "template":
+        return whole_number(name, value, 65_535)
+    if value not in TEMPLATES:
+        raise InvalidInput(f"template must be one of {', '.join(TEMPLATES)}, not {value!r:.40}")
+    return TEMPLATES.index(value)
 
 
 def launches(config: Config, problem: Problem, shared_bytes: int) -> bool:

@@ -1,6 +1,7 @@
 """The lookup table: measured choices for exact problems, which win over a model's predictions."""
 
 import contextlib
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple
 
 from tilerank.core.configs import Config, ConfigList, launches
 from tilerank.core.errors import NotCovered
-from tilerank.core.problem import FIELDS, Problem
+from tilerank.core.problem import FIELDS, Problem, whole_number
 from tilerank.core.ranking import Choice, Query, Ranking
 
 ANY = "*"
@@ -34,8 +35,16 @@ class Key(NamedTuple):
 
     @classmethod
     def parse(cls, fields: Mapping[str, Any]) -> "Key":
-        wild: dict[str, Any] = {name: ANY for name in cls._fields[6:] if fields.get(name, ANY) == ANY}
-        return cls.of(Problem(**{name: value for name, value in fields.items() if name not in wild}))._replace(**wild)
+        rest = dict(fields)
+        return cls._make([whole_number(name, rest.pop(name)) for name in "mnk"] + _all_but_sizes(**rest))
+
+
+@functools.lru_cache(maxsize=1024, typed=True)
+def _all_but_sizes(**fields: Any) -> list[Any]:
+    """A table's keys differ mostly in their sizes."""
+    wild: dict[str, Any] = {name: ANY for name in Key._fields[6:] if fields.get(name, ANY) == ANY}
+    problem = Problem(1, 1, 1, **{name: value for name, value in fields.items() if name not in wild})
+    return list(Key.of(problem)._replace(**wild)[3:])
 
 
 class Entry(NamedTuple):

@@ -64,7 +64,7 @@ def _parse(document: dict[str, Any]) -> dict[Key, list[Entry]]:
     for fields in document["entries"]:
         choices = [
             Entry(
-                _config(c["config"]) if c["config"] else None, c.get("ms"), whole_number("splits", c.get("splits", 1))
+                _config(*c["config"]) if c["config"] else None, c.get("ms"), whole_number("splits", c.get("splits", 1))
             )
             for c in fields.pop("choices")
         ]
@@ -79,7 +79,8 @@ def _number(text: str) -> float:
     return int(number) if (number := float(text)).is_integer() else number
 
 
-def _config(values: list[Any]) -> Config:
+@functools.lru_cache(maxsize=8192, typed=True)
+def _config(*values: Any) -> Config:
     config = Config(*values)
     return config._replace(template=str(config.template).strip().lower())
 
