@@ -83,8 +83,14 @@ def checked(raw: pd.DataFrame) -> pd.DataFrame:
         raise InvalidInput(f"missing column {', '.join(missing)}")
     if raw.empty:
         raise InvalidInput("it has no rows")
-    raw = raw.assign(**{name: value for name, value in DEFAULTS.items() if name not in raw})
-    frame = pd.DataFrame({name: _column(name, raw[name]) for name in (*PROBLEM, *CONFIG, "ms", "repeats", "cublas_ms")})
+    names = (*PROBLEM, *CONFIG, "ms", "repeats", "cublas_ms")
+    columns = {
+        name: _column(name, raw[name]).array
+        if name in raw
+        else _column(name, pd.Series([DEFAULTS[name]])).array.repeat(len(raw))
+        for name in names
+    }
+    frame = pd.DataFrame(columns, copy=False)
     ConfigList(codes(frame[CONFIG].drop_duplicates()).astype("<u2").tobytes())
     return frame
 
@@ -99,10 +105,11 @@ def _read_one(path: Path) -> Timings:
     try:
         if rows is not None:
             return Timings(checked(rows))
-        metadata = pq.read_schema(path).metadata or {}
-        described: dict[str, Any] = json.loads(metadata.get(_METADATA_KEY, "{}"))
+        schema = pq.read_schema(path)
+        described: dict[str, Any] = json.loads((schema.metadata or {}).get(_METADATA_KEY, "{}"))
         check_version(described.get("format_version", FORMAT_VERSION), FORMAT_VERSION)
-        raw = pq.read_table(path).to_pandas(strings_to_categorical=True)
+        words = [name for name in schema.names if name.strip().lower() in _VOCABULARY]
+        raw = pq.read_table(path, read_dictionary=words).to_pandas(self_destruct=True, split_blocks=True)
         gpu = Gpu(**described["gpu"]) if described.get("gpu") else None
         return Timings(checked(raw), gpu, described.get("software", {}))
     except InvalidInput as error:
