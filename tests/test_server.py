@@ -15,7 +15,8 @@ from hypothesis import strategies as st
 from servers import TILERANK, model_variant, raw, until
 
 from tilerank.client import Problem, Ranker
-from tilerank.core.configs import ConfigList
+from tilerank.core.configs import ConfigList, space
+from tilerank.core.ranking import Choice, Ranking
 from tilerank.proto import wire
 from tilerank.proto.v1 import ranker_pb2 as pb
 
@@ -94,6 +95,19 @@ def test_damaged_requests_never_cause_an_internal_error(server, edits, tail):
         message[place % len(message)] = byte
     with raw(server.address) as rank:
         assert status_of(rank, bytes(message) + tail) in (Status.OK, Status.INVALID_ARGUMENT, Status.NOT_FOUND)
+
+
+@given(
+    st.lists(st.tuples(st.none() | st.integers(0, 3349), st.floats(2**-20, 2**20, width=32)), max_size=40),
+    st.booleans(),
+    st.lists(st.floats(0, width=32), max_size=5),
+)
+def test_a_reply_joined_from_pieces_reads_back_whole(picks, in_range, scores):
+    choices = tuple(Choice(None if place is None else space(wide=True)[place], ms) for place, ms in picks)
+    ranking = Ranking(choices, "server", "0123456789abcdef", in_range)
+    first, second = pb.RankResponse.FromString(wire.ranking_bytes(ranking, 7, scores) * 2).rankings
+    assert wire.read_ranking(first) == wire.read_ranking(second) == ranking
+    assert (first.shared_bytes, list(first.scores_ms)) == (7, scores)
 
 
 def test_health_and_reflection(server):

@@ -1,7 +1,10 @@
 """Method names, limits, and conversion between the core's records and protobuf messages."""
 
 import functools
+import struct
 from collections.abc import Sequence
+
+from google.protobuf.wrappers_pb2 import BytesValue
 
 from tilerank.core.configs import Config
 from tilerank.core.problem import Problem
@@ -17,6 +20,7 @@ MAX_PROBLEM_BYTES = 256
 _MAX_PROBLEMS = 1024
 _MAX_PAIRS = 1 << 22
 _MAX_RESULTS = 1 << 17
+_pack_float = struct.Struct("<f").pack
 
 
 def most_problems(configs: int, results_each: int) -> int:
@@ -45,18 +49,13 @@ def read_problem(p: pb.Problem) -> Problem:
 
 
 def ranking_bytes(ranking: Ranking, shared_bytes: int, scores_ms: Sequence[float] = ()) -> bytes:
-    """A response of one ranking. Protobuf reads several, joined end to end, as one response."""
-    response = pb.RankResponse()
-    add = response.rankings.add(
-        model=ranking.model,
-        in_range=ranking.in_range,
-        from_table=ranking.source == "table",
-        shared_bytes=shared_bytes,
-        scores_ms=scores_ms,
-    ).choices.add
-    for config, ms in ranking.choices:
-        add(config=_config_message(config) if config else None, predicted_ms=ms)
-    return response.SerializeToString()
+    """A response of one ranking. Protobuf reads messages joined end to end as one, so it is made of cached pieces."""
+    pieces = [_choice_but_its_time(config) + _pack_float(ms) for config, ms in ranking.choices]
+    pieces.append(_ranking_but_its_choices(ranking.model, ranking.in_range, ranking.source == "table", shared_bytes))
+    if scores_ms:
+        pieces.append(pb.Ranking(scores_ms=scores_ms).SerializeToString())
+    # Bytes in field 1 are encoded just as a message in field 1 is.
+    return BytesValue(value=b"".join(pieces)).SerializeToString()
 
 
 def read_ranking(ranking: pb.Ranking) -> Ranking:
@@ -70,8 +69,17 @@ def read_ranking(ranking: pb.Ranking) -> Ranking:
 
 
 @functools.lru_cache(maxsize=8192)
-def _config_message(config: Config) -> pb.Config:
-    return pb.Config(**config._asdict())
+def _choice_but_its_time(config: Config | None) -> bytes:
+    """The time is a choice's last field, and takes four bytes."""
+    choice = pb.Choice(config=pb.Config(**config._asdict()) if config else None, predicted_ms=1)
+    return pb.Ranking(choices=[choice]).SerializeToString()[:-4]
+
+
+@functools.lru_cache(maxsize=256)
+def _ranking_but_its_choices(model: str, in_range: bool, from_table: bool, shared_bytes: int) -> bytes:
+    return pb.Ranking(
+        model=model, in_range=in_range, from_table=from_table, shared_bytes=shared_bytes
+    ).SerializeToString()
 
 
 @functools.lru_cache(maxsize=8192)
