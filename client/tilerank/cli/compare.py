@@ -11,10 +11,12 @@ examples:
 """
 
 import argparse
+import importlib.util
 from pathlib import Path
 
 from tilerank.bench.cases import EXTRA, SUITE
 from tilerank.cli.common import number, print_table
+from tilerank.core.errors import TilerankError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,6 +38,10 @@ def run(args: argparse.Namespace) -> int:
     from tilerank.bench import cases, compare, results
 
     chosen = cases.select(args.cases, args.shapes)
+    # The plot is drawn last and torch is imported by other processes, so both would be missed too late.
+    for needed in ("torch", "matplotlib"):
+        if not importlib.util.find_spec(needed):
+            raise TilerankError(f"this needs {needed}: install tilerank[suite]")
     done = compare.compare(chosen, args.modes, args.output, args.rounds, again=args.again)
     results.write_reports(done, args.output)
     print_table(*results.table(done))
