@@ -1,7 +1,6 @@
 """One serving process: warm up, listen, follow changes of the model files, and stop on a signal."""
 
 import asyncio
-import gc
 import logging
 import signal
 from collections.abc import Callable
@@ -60,8 +59,6 @@ async def _serve(options: Options, on_ready: Callable[[dict[str, object]], None]
         servers.append(listener(options.health_listen, None))
     for server in servers:
         await server.start()
-    # Answering makes many short-lived tuples and hardly a cycle, so the collector need not look often.
-    gc.set_threshold(50_000)
     on_ready(_described(service.release))
 
     reloading = asyncio.create_task(_follow_files(options, service, seen))
