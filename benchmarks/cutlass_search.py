@@ -1,0 +1,51 @@
+"""Inductor's CUTLASS back end, tuned in full and with the plugin's pruning.
+
+    TORCHINDUCTOR_CUTLASS_DIR=cutlass python benchmarks/cutlass_search.py    # needs a GPU, nvcc and CUTLASS
+
+The first shape is tuned with a cold cache each way. The second reuses the built kernels, and shows only what is picked.
+"""
+
+import functools
+import resource
+from collections.abc import Callable
+from time import perf_counter
+
+import torch
+from torch._inductor.select_algorithm import get_algorithm_selector_cache
+from torch._inductor.utils import fresh_cache
+
+from tilerank.client import stopwatch
+
+SHAPES = [(3072, 5120, 2048), (448, 3584, 1280)]
+OPTIONS = {"max_autotune_gemm": True, "max_autotune_gemm_backends": "CUTLASS"}
+BACKENDS = {"tilerank": "tilerank", "stock": "inductor"}
+
+
+def linear(x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
+    return x @ w.T
+
+
+def tuned(name: str, x: torch.Tensor, w: torch.Tensor) -> Callable[[], object]:
+    get_algorithm_selector_cache().cache_clear()  # Or one search would start from the other's prescreening.
+    began, worked = perf_counter(), resource.getrusage(resource.RUSAGE_CHILDREN)
+    compiled = torch.compile(linear, backend=BACKENDS[name], options=OPTIONS, dynamic=False)
+    torch.testing.assert_close(compiled(x, w), linear(x, w), rtol=0.02, atol=1)
+    nvcc_s = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - sum(worked[:2])
+    print(f"{name}: tuned in {perf_counter() - began:.1f} s, with {nvcc_s:.0f} CPU seconds of nvcc", flush=True)
+    return functools.partial(compiled, x, w)
+
+
+def main() -> None:
+    random = functools.partial(torch.randn, device="cuda", dtype=torch.bfloat16)
+    first, *others = ((random(m, k), random(n, k)) for m, n, k in SHAPES)
+    with fresh_cache():
+        pruned = tuned("tilerank", *first)
+    with fresh_cache():
+        for place, (x, w) in enumerate([first, *others]):
+            rivals = {"tilerank": tuned("tilerank", x, w) if place else pruned, "stock": tuned("stock", x, w)}
+            times = stopwatch.race({name: [run] for name, run in rivals.items()})
+            print(SHAPES[place], *(f"{name} {ms:.5f} ms" for name, ms in times.items()), flush=True)
+
+
+if __name__ == "__main__":
+    main()
