@@ -1,6 +1,7 @@
 """One case under one mode, in a process of its own: compile cold, check, then replay on request."""
 
 import os
+import threading
 import time
 import traceback
 from multiprocessing.connection import Connection
@@ -9,6 +10,7 @@ from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves
+from tqdm import tqdm
 
 from tilerank.bench import models
 from tilerank.bench.cases import Case
@@ -25,6 +27,7 @@ _TURN_MS = 25.0
 def run(pipe: Connection, case: Case, mode: str, cache: str, log: Path, bundle: Path | None) -> None:
     """Sends a `Trial`, then a run time for each message. `bundle` holds a slow compile's result, or will."""
     exit_with_parent()
+    tqdm.set_lock(threading.RLock())  # Its own is a semaphore, which is reported as leaked once this process is killed.
     with log.open("w") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
