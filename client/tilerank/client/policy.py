@@ -24,11 +24,10 @@ _ORDER_MATTERS_BYTES = 25e6
 def advantage(triton_ms: float, cublas_ms: float, fused: bool) -> float:
     """Above 1, the Triton kernel is the faster one inside a compiled model.
 
-    The model predicts a lone launch after L2 is cleared. Back to back, as Inductor's real kernels, a bare Triton
-    GEMM does better than that against cuBLAS when it is short and worse when it is long. A fused one does as
-    predicted. benchmarks/calibrate.py measures this.
+    The model predicts a lone launch after L2 is cleared. Back to back, as Inductor's real kernels, Triton does about
+    5% worse than that against cuBLAS, except in a short bare GEMM. benchmarks/calibrate.py measures this.
     """
-    return cublas_ms / triton_ms / 1.01 if fused else (cublas_ms + 0.0005) / triton_ms / 1.05
+    return (cublas_ms + (0 if fused else 0.0009)) / triton_ms / 1.05
 
 
 def trusted(probes: Sequence[Ranking], *, allow_cublas: bool, fused: bool) -> Config | None:
