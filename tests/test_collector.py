@@ -18,6 +18,7 @@ from tilerank.collector.kernels import Family
 from tilerank.collector.worker import Worker
 from tilerank.core.catalog import Catalog
 from tilerank.core.configs import launches
+from tilerank.core.model import Model
 from tilerank.exporter import timings
 
 PROBLEMS = [Problem(256 + 8 * i, 512, 512, gpu=fake_rig.GPU.key) for i in range(400)]
@@ -97,3 +98,10 @@ def test_on_ray_a_killed_workers_problems_are_retried_and_recorded_once(tmp_path
         run(tmp_path / "t.parquet", workers=workers)
         assert (len(workers), pid() != first) == (2, True)
     assert_each_recorded_once(tmp_path / "t.parquet")
+
+
+def test_a_gpu_without_fp8_draws_none_and_an_older_guide_is_no_obstacle():
+    families = {family: 1 for family in shapes.FAMILIES if "8" in family.dtype and family.epilogue == "none"}
+    guide, device = Model("tests/released/model-0.1.0.onnx"), fake_rig.Timer.device._replace(capability=80)
+    shares = collect._shares(collect.Options(1, families=families, kernels=8), guide, device)
+    assert [share.plan.family.dtype for share in shares] == ["int8"]

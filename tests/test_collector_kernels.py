@@ -3,7 +3,6 @@
 import multiprocessing
 
 import pytest
-import torch
 import triton
 
 from tilerank.collector import kernels
@@ -18,6 +17,9 @@ PROBLEMS = [
     Problem(20, 40, 32, "fp32", "tt"),
     Problem(20, 24, 19, "fp32", "nn", "none", "baddbmm", 3),
     Problem(20, 24, 32, "fp32", "nt", "relu", "bmm", 2),
+    Problem(20, 32, 48, "int8"),
+    Problem(20, 32, 64, "int8", "nt", "residual"),
+    Problem(20, 32, 48, "fp8", "nt", "relu"),
 ]
 
 
@@ -38,12 +40,13 @@ def interpret(problem):
         sizes = problem.m, problem.n, problem.k, problem.batch
         kernels.jit_function(kernel, 132)[kernels.grid(problem, config, 132)](*buffers, *sizes, 2)
 
-    operands.c.fill_(torch.nan)
+    operands.spoil()
     assert not operands.matches(expected)
-    launch(Config(16, 16, 16, 2, 1))
+    launch(Config(16, 16, 32, 2, 1))
     assert operands.matches(expected)
     operands.cublas()
-    launch(None)
+    if problem.epilogue != "none":
+        launch(None)
     assert operands.matches(expected)
 
 
@@ -54,6 +57,8 @@ def interpret(problem):
         (Family("addmm", "fp16", "tn", "none"), Config(128, 128, 64, 7, 8, template="tma")),
         (Family("bmm", "tf32", "nn", "none"), Config(64, 64, 64, 5, 4)),
         (Family("mm", "fp32", "nt", "none"), Config(64, 64, 16, 3, 8)),
+        (Family("mm", "int8", "nt", "relu", (8, 16, 16)), Config(128, 128, 128, 7, 8)),
+        (Family("mm", "fp8", "nt", "none", (8, 16, 16)), Config(32, 64, 256, 5, 4)),
     ],
     ids=str,
 )

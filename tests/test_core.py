@@ -14,8 +14,9 @@ from tilerank.core.configs import ConfigList, launches, space
 
 H100_SHARED = 232_448
 sizes = st.integers(1, 5000) | st.integers(1, words.MAX_SIZE)
-problems = st.builds(
-    Problem, sizes, sizes, sizes, batch=st.just(1) | sizes, **{k: st.sampled_from(v) for k, v in words.WORDS.items()}
+kinds = {name: st.sampled_from([w for w in known if w not in words.EIGHT_BIT]) for name, known in words.WORDS.items()}
+problems = st.builds(Problem, sizes, sizes, sizes, batch=st.just(1) | sizes, **kinds) | st.builds(
+    Problem, sizes, sizes, sizes, st.sampled_from(words.EIGHT_BIT), epilogue=kinds["epilogue"]
 )
 blocks = st.sampled_from([16, 32, 64, 128, 256, 512])
 configs = st.builds(
@@ -70,6 +71,10 @@ def test_rankings_are_ordered_launchable_and_have_cublas_once(problem, top_k, wi
     assert len(set(triton(ranking))) == len(ranking.choices) - 1 <= top_k
     assert triton(ranking)
     assert all(launches(config, problem, H100_SHARED) for config in triton(ranking))
+
+
+def test_fp32_is_offered_no_step_along_k_that_spills_registers():
+    assert max(config.block_k for config in triton(ranker.rank(Problem(64, 624, 256, "fp32"), 1400))) == 64
 
 
 @given(problems, st.integers(1, 20))

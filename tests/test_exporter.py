@@ -39,6 +39,12 @@ def test_the_shipped_model_meets_its_targets():
     assert (regret["tf32"] <= 4.5).all()
 
 
+def test_an_epilogue_that_was_never_timed_in_this_layout_is_not_taken_to_be_free():
+    bare = Problem(512, 3072, 768, "tf32", "nn")
+    for config, ms in Ranker().rank(dataclasses.replace(bare, epilogue="gelu"), 3).choices:
+        assert ms > dict(Ranker().rank(bare, 1400).choices)[config]
+
+
 def test_the_shipped_model_names_no_path():
     assert b".py" not in embedded()["h100"].read_bytes()
 

@@ -83,6 +83,21 @@ def test_epilogues_batches_and_biases(triton_wins):
     assert "tl.dot" in code
 
 
+@pytest.mark.parametrize("top_k", [1, 2])
+def test_int8_and_fp8(triton_wins, top_k):
+    def function(x8, w8, x, w, rows, columns, scale, bias):
+        by_row = torch._scaled_mm(x, w.T, rows, columns, bias, out_dtype=torch.bfloat16, use_fast_accum=True)
+        by_tensor = torch._scaled_mm(x, w.T, scale, scale, out_dtype=torch.bfloat16)
+        return by_row, by_tensor.relu(), (torch._int_mm(x8, w8.T) * columns).bfloat16(), torch._int_mm(w8, x8[:48].T)
+
+    integers = [torch.randint(-127, 128, (rows, 528), dtype=torch.int8, device="cuda") for rows in (200, 1024)]
+    floats = [(rand(rows, 528) * 4).to(torch.float8_e4m3fn) for rows in (200, 1024)]
+    scales = [torch.rand(shape, device="cuda") for shape in ((200, 1), (1, 1024), ())]
+    decisions, code = check(function, *integers, *floats, *scales, rand(1024), tolerance=5e-3, top_k=top_k)
+    assert sorted(d.problem.dtype for d in decisions) == ["fp8", "fp8-fast", "int8", "int8"]
+    assert all(len(d.measured_ms) == 3 for d in decisions) if top_k > 1 else "extern_kernels._" not in code
+
+
 def test_mutated_operands(triton_wins):
     def function(x, w):
         y = x @ w

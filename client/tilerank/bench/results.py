@@ -119,7 +119,7 @@ def _write_shape_files(results: Results, folder: Path) -> None:
         old, new = (trials.get("stock"), next((t for mode, t in trials.items() if mode.startswith("tilerank")), None))
         if old and new and old.problem:
             op, dtype, *shape = old.problem
-            stem = f"aten.{op}.default_torch.{'tf32' if dtype == 'tf32' else TORCH_DTYPES[dtype]}"
+            stem = f"aten.{op}.default_torch.{dtype if dtype in ('tf32', 'fp8-fast') else TORCH_DTYPES[dtype]}"
             comparisons.setdefault(stem, []).append((*shape, old.median_ms, new.median_ms))
             rows = choices.setdefault(stem, [])
             rows += [("-" * 20,), (f"aten.{op}.default", *shape)]

@@ -25,13 +25,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from torch import nn
 
-    from tilerank.exporter import export, original
+    from tilerank.exporter import export, original, weights
     from tilerank.exporter.network import Served
 
     check_writable(args.output)
     source, network = resolve(args.source), None
     if source.suffix.lower() == ".onnx":
-        network, model = export.read_network(source)
+        network, model = weights.read_network(source)
         served: nn.Module = Served(network)
         info = model.info
     else:

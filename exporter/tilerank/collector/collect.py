@@ -17,12 +17,14 @@ from tilerank.collector.journal import Journal
 from tilerank.collector.kernels import Family, Kernel
 from tilerank.collector.plan import Plan
 from tilerank.collector.worker import Device, Measured
+from tilerank.core.catalog import Catalog
 from tilerank.core.configs import Config
 from tilerank.core.errors import InvalidInput
 from tilerank.core.model import Model
 from tilerank.core.problem import Problem
 
 _PLANNING_SAMPLE = 200
+_FIRST_WITH_FP8 = 89
 
 
 class AnyWorker(Protocol):
@@ -114,7 +116,8 @@ def collect(workers: Sequence[AnyWorker], guide: Model, output: Path, options: O
 
 def _shares(options: Options, guide: Model, device: Device) -> Iterator[_Share]:
     def plan(sample: Sequence[Problem], size: int) -> Plan:
-        return Plan(sample, size, guide, device.gpu, options.seed, options.explore)
+        covers = sample[0].op in guide.info.ops and sample[0].dtype in guide.info.dtypes
+        return Plan(sample, size, guide if covers else Catalog()("h100"), device.gpu, options.seed, options.explore)
 
     given: dict[Family, list[Problem]] = {}
     for problem in dict.fromkeys(dataclasses.replace(p, gpu=device.gpu.key) for p in options.problems):
@@ -123,6 +126,8 @@ def _shares(options: Options, guide: Model, device: Device) -> Iterator[_Share]:
         sample = problems[:: len(problems) // _PLANNING_SAMPLE + 1]
         yield _Share(plan(sample, min(options.kernels, 32 * len(sample))), iter(problems), len(problems))
     for family, weight in () if given else options.families.items():
+        if "fp8" in family.dtype and device.capability < _FIRST_WITH_FP8:
+            continue
         sample = list(itertools.islice(shapes.random_problems(family, -1 - options.seed), _PLANNING_SAMPLE))
         size = round(options.kernels * (weight / 2) ** 0.45)
         yield _Share(plan(sample, size), shapes.random_problems(family, options.seed, device.gpu.key), weight)

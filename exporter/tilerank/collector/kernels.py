@@ -10,16 +10,20 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tilerank.core.configs import Config
-from tilerank.core.problem import Problem
+from tilerank.core.problem import EIGHT_BIT, TORCH_DTYPES, Problem
 
-POINTERS = ("A", "B", "C", "BIAS", "OTHER")
+# A bare GEMM, cuBLAS's included, is written to PRODUCT, and an epilogue's result to C. Only for int8 do the two differ.
+POINTERS = ("A", "B", "C", "BIAS", "OTHER", "PRODUCT")
 INTEGERS = ("SIZE_M", "SIZE_N", "SIZE_K", "SIZE_BATCH", "GROUP_M")
 NAME = "kernel"
 EPILOGUE_BLOCK = 1024
+# What an 8-bit product is multiplied by. It brings the results near one.
+SCALE = 2**-6
 
-_POINTER_TYPES = {"bf16": "*bf16", "fp16": "*fp16", "tf32": "*fp32", "fp32": "*fp32"}
+_TRITON_TYPES = {
+    "bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "int8": "i8", "int32": "i32", "float8_e4m3fn": "fp8e4nv",
+}  # fmt: skip
 _ACTIVATIONS = {
-    "none": "x",
     "relu": "tl.maximum(x, 0.0)",
     "gelu": "0.5 * x * (1.0 + libdevice.erf(x * 0.7071067811865476))",
     "residual": "x + {other}",
@@ -41,9 +45,17 @@ class Family(NamedTuple):
     @classmethod
     def of(cls, problem: Problem) -> "Family":
         # Only a size that is the length of a row in memory decides how wide the loads can be.
+        widest = 16 if problem.dtype in EIGHT_BIT else 8
         m = math.gcd(problem.m, 8) if problem.layout[0] == "t" else 8
-        k = math.gcd(problem.k, 8) if problem.layout != "tn" else 8
-        return cls(problem.op, problem.dtype, problem.layout, problem.epilogue, (m, math.gcd(problem.n, 8), k))
+        k = math.gcd(problem.k, widest) if problem.layout != "tn" else 8
+        return cls(problem.op, problem.dtype, problem.layout, problem.epilogue, (m, math.gcd(problem.n, widest), k))
+
+    @property
+    def pointer_types(self) -> tuple[str, ...]:
+        """The name in torch of what each of `POINTERS` holds."""
+        operand = TORCH_DTYPES[self.dtype]
+        result = "bfloat16" if self.dtype in EIGHT_BIT else operand
+        return operand, operand, result, result, result, "int32" if self.dtype == "int8" else result
 
     @property
     def late_bias(self) -> bool:
@@ -74,7 +86,8 @@ def build(kernel: Kernel, capability: int, sms: int) -> Binary:
     from triton.backends.compiler import GPUTarget
 
     family = kernel.family
-    signature = dict.fromkeys(POINTERS, _POINTER_TYPES[family.dtype]) | dict.fromkeys(INTEGERS, "i32")
+    pointers = {name: f"*{_TRITON_TYPES[kind]}" for name, kind in zip(POINTERS, family.pointer_types, strict=True)}
+    signature = pointers | dict.fromkeys(INTEGERS, "i32")
     m, n, k = family.alignment
     divisors = (*[16] * len(POINTERS), m if family.layout[0] == "t" else 1, n, k if family.layout != "tn" else 1)
     hints = {(place,): [["tt.divisibility", by]] for place, by in enumerate(divisors) if by > 1}
@@ -125,7 +138,8 @@ def _template_source(kernel: Kernel, config: Config, sms: int) -> str:
     first = 0 if batched else 1
     constants = {
         "BLOCK_M": config.block_m, "BLOCK_N": config.block_n, "BLOCK_K": config.block_k, "EVEN_K": kernel.even_k,
-        "ALLOW_TF32": family.dtype == "tf32", "USE_FAST_ACCUM": False, "ACC_TYPE": "tl.float32",
+        "ALLOW_TF32": family.dtype == "tf32", "USE_FAST_ACCUM": family.dtype == "fp8-fast",
+        "ACC_TYPE": "tl.int32" if family.dtype == "int8" else "tl.float32",
         "INDEX_DTYPE": "tl.int32", "A_ROW_MAJOR": a_rows, "B_ROW_MAJOR": b_rows, "NUM_SMS": sms,
     }  # fmt: skip
 
@@ -147,6 +161,8 @@ def _template_source(kernel: Kernel, config: Config, sms: int) -> str:
                 "mask = (idx_m < M) & (idx_n < N)",
             ]
         lines += [f"at = idx_n + N * idx_m{' + M * N * idx_q' if batched else ''}", "x = acc"]
+        if "fp8" in family.dtype:
+            lines.append(f"x *= {SCALE}")
         if "add" in family.op:
             where = "at" if batched else "tl.broadcast_to(idx_n, [BLOCK_M, BLOCK_N])"
             lines.append(f"x += {_load(f'BIAS + {where}')}")
@@ -171,15 +187,18 @@ def _epilogue_source(family: Family) -> str:
         _SIGNATURE,
         f"at = tl.program_id(0) * {EPILOGUE_BLOCK} + tl.arange(0, {EPILOGUE_BLOCK})",
         "mask = at < SIZE_BATCH * SIZE_M * SIZE_N",
-        "x = tl.load(C + at, mask).to(tl.float32)",
+        "x = tl.load(PRODUCT + at, mask).to(tl.float32)",
         *_finish(family, _load("BIAS + at % SIZE_N")),
     ]
     return "\n    ".join(lines)
 
 
 def _finish(family: Family, bias: str) -> list[str]:
-    result = _ACTIVATIONS[family.epilogue].format(other=_load("OTHER + at"))
-    return [*([f"x += {bias}"] if family.late_bias else []), f"tl.store(C + at, {result}, mask)"]
+    if family.epilogue == "none":
+        return ["tl.store(PRODUCT + at, x, mask)"]
+    lines = [f"x = x * {SCALE}"] if family.dtype == "int8" else []
+    lines += [f"x += {bias}"] if family.late_bias else []
+    return [*lines, f"tl.store(C + at, {_ACTIVATIONS[family.epilogue].format(other=_load('OTHER + at'))}, mask)"]
 
 
 def _load(address: str) -> str:

@@ -35,6 +35,9 @@ FAMILIES = {
     _family("bmm bf16 nn none"): 2,
     _family("bmm bf16 nt none"): 2,
     _family("mm fp32 nt none"): 2,
+    _family("mm int8 nt relu", n=16, k=16): 2,
+    _family("mm fp8 nt none", n=16, k=16): 2,
+    _family("mm fp8-fast nt none", n=16, k=16): 2,
     **dict.fromkeys(
         (
             _family("addmm bf16 nt residual"),
@@ -62,6 +65,9 @@ FAMILIES = {
             _family("mm bf16 tn none", m=1),
             _family("mm tf32 nt none", n=1, k=1),
             _family("bmm bf16 nn none", k=1),
+            *(_family(f"mm int8 nt {epilogue}", n=16, k=16) for epilogue in ("none", "gelu", "residual", "gated")),
+            *(_family(f"mm fp8 nt {epilogue}", n=16, k=16) for epilogue in ("relu", "gated")),
+            *(_family(f"mm fp8-fast nt {epilogue}", n=16, k=16) for epilogue in ("gelu", "residual")),
         ),
         1,
     ),
@@ -81,12 +87,14 @@ def random_problems(family: Family, seed: int, gpu: str = "h100") -> Iterator[Pr
         )
         flop = 2 * batch * m * n * k
         fits = batch * max(m * n, m * k, k * n) <= MAX_ELEMENTS and flop <= 50 * typical_flop
-        if fits and rng.random() < (typical_flop / flop) ** 0.6:
+        runs = family.dtype != "int8" or m > 16  # torch._int_mm refuses fewer rows.
+        if fits and runs and rng.random() < (typical_flop / flop) ** 0.6:
             yield Problem(m, n, k, family.dtype, family.layout, family.epilogue, family.op, batch, gpu)
 
 
 def _aligned(size: int, by: int) -> int:
-    return -(-size // 8) * 8 + by % 8
+    step = max(by, 8)
+    return -(-size // step) * step + by % step
 
 
 def _size(rng: random.Random, low: int, high: int, steps: tuple[int, ...]) -> int:

@@ -71,7 +71,7 @@ class CudaTimer:
             separate()
 
         def is_right(place: int) -> bool:
-            operands.c.fill_(torch.nan)
+            operands.spoil()
             trying(place)
             launches[place]()
             right = operands.matches(expected)

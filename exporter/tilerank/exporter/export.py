@@ -1,7 +1,5 @@
-"""Writes a model file, checked against torch, and reads a network back from one."""
+"""Writes a model file, checked against torch."""
 
-import base64
-import io
 import logging
 import os
 import warnings
@@ -18,9 +16,9 @@ from tilerank.core.errors import ModelError
 from tilerank.core.files import replacing
 from tilerank.core.model import INPUTS, METADATA_KEY, OUTPUTS, Model, ModelInfo
 from tilerank.core.problem import Problem
+from tilerank.exporter import weights
 from tilerank.exporter.network import Network
 
-_WEIGHTS_KEY = "tilerank.weights"
 TOLERANCE = 1e-4
 
 
@@ -53,9 +51,7 @@ def write(served: nn.Module, info: ModelInfo, path: str | os.PathLike[str], netw
         part.ClearField("metadata_props")
     metadata = {METADATA_KEY: info.to_json()}
     if network:
-        weights = io.BytesIO()
-        np.savez_compressed(weights, **{name: value.numpy() for name, value in network.state_dict().items()})
-        metadata[_WEIGHTS_KEY] = base64.b64encode(weights.getvalue()).decode()
+        metadata |= weights.as_metadata(network)
     onnx.helper.set_model_props(proto, metadata)
     with replacing(path) as scratch:
         scratch.write_bytes(proto.SerializeToString())
@@ -68,17 +64,6 @@ def write_package(served: nn.Module, info: ModelInfo, path: str | os.PathLike[st
     with replacing(path) as scratch:
         torch._inductor.aoti_compile_and_package(trace(served, info), package_path=str(scratch))
         _check(served, info, torch._inductor.aoti_load_package(str(scratch)))
-
-
-def read_network(path: str | os.PathLike[str]) -> tuple[Network, Model]:
-    model = Model(path)
-    metadata = {entry.key: entry.value for entry in onnx.load(path, load_external_data=False).metadata_props}
-    if _WEIGHTS_KEY not in metadata:
-        raise ModelError(f"{path} can't be fine-tuned: only the default architecture keeps its weights")
-    weights = np.load(io.BytesIO(base64.b64decode(metadata[_WEIGHTS_KEY])))
-    network = Network(model.info.gpu)
-    network.load_state_dict({name: torch.from_numpy(weights[name]) for name in weights})
-    return network, model
 
 
 def _check(served: nn.Module, info: ModelInfo, exported: Callable[..., Any]) -> None:

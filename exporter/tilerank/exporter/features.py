@@ -13,7 +13,8 @@ from tilerank.core.problem import DTYPES, ITEMSIZE, WORDS
 
 LAUNCH_MS = 0.005
 _BYTES_A_MS = 2.6e9
-_FLOPS_A_MS = {"bf16": 6e11, "fp16": 6e11, "tf32": 3e11, "fp32": 4e10}
+_FLOPS_A_MS = {"bf16": 6e11, "fp16": 6e11, "tf32": 3e11, "fp32": 4e10, "int8": 1e12, "fp8": 1e12, "fp8-fast": 1.2e12}
+_RESULT_SIZE = ITEMSIZE | {"int8": 4, "fp8": 2, "fp8-fast": 2}
 _ALIGNMENTS = (2.0, 4.0, 8.0, 16.0, 64.0, 128.0, 256.0)
 # Tiles whose wave counts tell how well any kernel, cuBLAS's included, can fill the GPU.
 _PROBE_TILES = (
@@ -31,6 +32,7 @@ class Described(NamedTuple):
     k: Tensor
     batch: Tensor
     itemsize: Tensor
+    result_bytes: Tensor
     tensor_cores: Tensor
     log_floor_ms: Tensor
     gemm: Tensor
@@ -40,7 +42,8 @@ class Described(NamedTuple):
 def _traits(op: str, dtype: str, layout: str, epilogue: str) -> list[float]:
     flags = ["add" in op, op == "addmm", "bmm" in op, *(dtype == d for d in DTYPES[1:]), *(x == "t" for x in layout)]
     kind = [epilogue != "none", epilogue in ("gelu", "gated"), epilogue in ("residual", "gated")]
-    return [*flags, *kind, ITEMSIZE[dtype], 2 / _FLOPS_A_MS[dtype], dtype != "fp32", *(x == "t" for x in layout)]
+    sizes = ITEMSIZE[dtype], _RESULT_SIZE[dtype]
+    return [*flags, *kind, *sizes, 2 / _FLOPS_A_MS[dtype], dtype != "fp32", *(x == "t" for x in layout)]
 
 
 # A graph this small costs by its number of nodes, so all the words are looked up at once.
@@ -58,10 +61,10 @@ def describe(problems: Tensor, gpu: Gpu) -> Described:
     sizes, words = problems.split([4, 4], 1)
     m, n, k, batch = sizes.split(1, 1)
     traits = problems.new_tensor(_TRAITS).index_select(0, (words @ problems.new_tensor(_WORD_STRIDES)).long())
-    flags, epilogue, itemsize, ms_a_product, tensor_cores, a_t, b_t = traits.split([8, 3, 1, 1, 1, 1, 1], 1)
+    flags, epilogue, itemsize, result_size, ms_a_product, tensor_cores, a_t, b_t = traits.split([11, 3] + [1] * 6, 1)
 
     operand_bytes = batch * (m + n) * k * itemsize
-    result_bytes = batch * m * n * itemsize
+    result_bytes = batch * m * n * result_size
     math_ms = batch * m * n * k * ms_a_product
     memory_ms = (operand_bytes + result_bytes) / _BYTES_A_MS
     floor_ms = LAUNCH_MS + torch.maximum(math_ms, memory_ms)
@@ -75,7 +78,7 @@ def describe(problems: Tensor, gpu: Gpu) -> Described:
     shares = torch.cat([math_ms, memory_ms], 1) / floor_ms
     aligned = [_divides(row_lengths, _ALIGNMENTS[:5]), _divides(sizes[:, :3], _ALIGNMENTS[3:])]
     gemm = torch.cat([logs, shares, busy, *aligned, flags], 1)
-    return Described(m, n, k, batch, itemsize, tensor_cores, floor_ms.log(), gemm, epilogue)
+    return Described(m, n, k, batch, itemsize, result_bytes, tensor_cores, floor_ms.log(), gemm, epilogue)
 
 
 def pair_features(p: Described, configs: Tensor, gpu: Gpu) -> Tensor:

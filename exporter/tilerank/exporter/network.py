@@ -110,7 +110,7 @@ class Network(nn.Module):
     def cublas(self, p: Described) -> Tensor:
         """Problems x ensemble members. The epilogue is a kernel of its own, so its time is added."""
         gemm_ms = (self.cublas_gemm(p.gemm).squeeze(2).T + p.log_floor_ms).exp()
-        rough_ms = 0.002 + p.batch * p.m * p.n * p.itemsize * 7e-10
+        rough_ms = 0.002 + p.result_bytes * 7e-10
         traits = torch.cat(
             [p.epilogue[:, 1:], rough_ms.log() + 5, p.itemsize - 3, p.log_floor_ms + 4, (p.n / 8).ceil() - p.n / 8], 1
         )

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from tilerank.core.errors import ModelError
 from tilerank.core.gpus import Gpu
 from tilerank.core.model import NO_PREDICTION_MS, ModelInfo
-from tilerank.core.problem import DTYPES, ITEMSIZE, MAX_SIZE, OPS, SIZES
+from tilerank.core.problem import DTYPES, EIGHT_BIT, ITEMSIZE, MAX_SIZE, OPS, SIZES
 from tilerank.exporter.dataset import Dataset
 from tilerank.exporter.training import minimise
 
@@ -77,7 +77,9 @@ def from_checkpoint(path: Path, gpu: Gpu) -> tuple[Original, ModelInfo]:
     except (RuntimeError, AttributeError, KeyError, EOFError, TypeError, IndexError) as error:
         raise ModelError(f"{path} does not hold the original network's weights: {error!s:.300}") from error
     ranges = {name: [1, MAX_SIZE] for name in SIZES}
-    return network.eval(), ModelInfo(gpu, list(OPS[:2]), list(DTYPES), ranges, {"architecture": "original"})
+    return network.eval(), ModelInfo(
+        gpu, list(OPS[:2]), [d for d in DTYPES if d not in EIGHT_BIT], ranges, {"architecture": "original"}
+    )
 
 
 def fit(network: Original, data: Dataset, steps: int) -> None:

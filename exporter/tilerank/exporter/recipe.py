@@ -13,7 +13,7 @@ from tilerank.core.errors import InvalidInput
 from tilerank.core.files import check_writable
 from tilerank.core.model import ModelInfo
 from tilerank.core.problem import DTYPES, OPS, SIZES
-from tilerank.exporter import export, original, timings, training
+from tilerank.exporter import export, original, timings, training, weights
 from tilerank.exporter.dataset import Dataset
 from tilerank.exporter.network import Network, Served
 from tilerank.exporter.timings import Timings
@@ -66,7 +66,7 @@ def train(recipe: Recipe) -> Timings:
     network, rate = Network(gpu), training.RATE
     knows_cublas = bool(data.log_cublas_ms.isfinite().any())
     if recipe.start:
-        network, earlier = export.read_network(resolve(recipe.start))
+        network, earlier = weights.read_network(resolve(recipe.start))
         network.gpu, rate, knows_cublas = gpu, _FINE_TUNING_RATE, True
         info.trained_on["from"] = earlier.digest
         info = _joined(info, earlier.info) if earlier.info.gpu.key == gpu.key else info

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from tqdm import trange
 
-from tilerank.core.problem import DTYPES
+from tilerank.core.problem import DTYPES, EPILOGUES, LAYOUTS, Problem
 from tilerank.exporter import features
 from tilerank.exporter.dataset import Batch, Dataset
 from tilerank.exporter.features import Described
@@ -15,6 +15,7 @@ from tilerank.exporter.network import Network
 RATE = 6e-3
 _PROBLEMS_A_STEP = 48
 _CONFIGS_A_PROBLEM = 32
+_SHARE_POSED = 0.1
 
 
 class _Overheads(nn.Module):
@@ -28,6 +29,25 @@ class _Overheads(nn.Module):
     def forward(self, log_ms: Tensor, which: Tensor) -> Tensor:
         files = self.files[which, None]
         return (log_ms.exp() + self.microseconds[files] * (files > self.files.min()) / 1000).clamp(min=1e-4).log()
+
+
+class _UnmeasuredEpilogues:
+    """A fused kernel is no faster than the bare one. That bounds an epilogue never timed with a dtype and layout."""
+
+    def __init__(self, data: Dataset, network: Network) -> None:
+        dtype, layout, epilogue = data.problems[:, 5:].long().T
+        timed = dtype.new_zeros(len(DTYPES), len(LAYOUTS), len(EPILOGUES), dtype=torch.bool)
+        timed[dtype, layout, epilogue] = True
+        # int8 is the exception: its fused kernels write less.
+        self._open = ~timed[dtype, layout] & ((epilogue == 0) & (dtype != DTYPES.index("int8")))[:, None]
+        examples = data.problems.new_tensor([Problem(1, 1, 1, epilogue=kind).encoded() for kind in EPILOGUES])
+        self._flags = features.describe(examples, network.gpu).epilogue
+
+    def pose(self, p: Described, which: Tensor) -> tuple[Described, Tensor]:
+        """Gives some bare problems such an epilogue, and says which."""
+        kinds = torch.randint(len(EPILOGUES), which.shape, device=which.device)
+        posed = (self._open[which, kinds] & (torch.rand_like(kinds, dtype=torch.float) < _SHARE_POSED))[:, None]
+        return p._replace(epilogue=torch.where(posed, self._flags[kinds], p.epilogue)), posed
 
 
 def fit(network: Network, data: Dataset, steps: int, rate: float = RATE) -> None:
@@ -55,15 +75,17 @@ def minimise(
 
 def _fit_configs(network: Network, data: Dataset, described: Described, steps: int, rate: float) -> None:
     overheads = _Overheads(data)
+    unmeasured = _UnmeasuredEpilogues(data, network)
     weights = data.counts.float() ** 0.3  # A full sweep teaches more than a few dozen timings do.
 
     def loss(problems: int = _PROBLEMS_A_STEP) -> Tensor:
         batch = data.sample(torch.multinomial(weights, problems, replacement=True), _CONFIGS_A_PROBLEM)
-        p = _take(described, batch.which)
+        p, bounded = unmeasured.pose(_take(described, batch.which), batch.which)
         embeddings = network.embed(batch.configs)
         vector, offset = network.first_pass(p)
         rough = overheads((embeddings * vector[:, None]).sum(2) + offset, batch.which)
         exact = overheads(network.second_pass(p, batch.configs, embeddings), batch.which)
+        rough, exact = (torch.where(bounded, got.minimum(batch.log_ms), got) for got in (rough, exact))
         return 0.3 * _ranking_loss(rough, batch, 0.05) + _ranking_loss(exact, batch, 0.015)
 
     with torch.no_grad():

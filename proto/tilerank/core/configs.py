@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilerank.core.errors import InvalidInput
-from tilerank.core.problem import Problem, whole_number
+from tilerank.core.problem import EIGHT_BIT, ITEMSIZE, Problem, whole_number
 
 TEMPLATES = ("mm", "tma")
 BLOCKS = (16, 32, 64, 128, 256)
@@ -103,11 +103,15 @@ class ConfigList:
 
     def usable(self, problem: Problem, shared_bytes: int, *, trim: bool) -> NDArray[np.bool_]:
         """Which configs can launch. `trim` also drops tiles larger than the problem, as Inductor does."""
-        caps = (_cap(problem.m), _cap(problem.n), _cap(problem.k)) if trim else None
+        least_k = 32 if problem.dtype in EIGHT_BIT else 16  # What one tensor-core instruction takes.
+        # Without tensor cores a step along K is unrolled, and a long one can spill registers and run ten times slower.
+        most_k = 64 if problem.dtype == "fp32" else 256
+        caps = (_cap(problem.m), _cap(problem.n), min(max(_cap(problem.k), least_k), most_k)) if trim else None
         key = (problem.dtype, shared_bytes, caps, tma := _suits_tma(problem))
         if (mask := self._masks.get(key)) is None:
             mask = shared_bytes_needed(self.rows, problem.dtype) <= shared_bytes
             mask &= tma | (self.rows[:, 6] == 0)
+            mask &= self.rows[:, 2] >= least_k
             if caps:
                 mask &= (self.rows[:, :3] <= caps).all(1)
             self._masks[key] = mask
@@ -137,7 +141,7 @@ def shared_bytes_needed(rows: NDArray[np.int32], dtype: str) -> NDArray[np.int64
     # Warp-group MMA reads its operands from shared memory, so it keeps one buffer more.
     warp_group = (block_m >= 64) & (warps >= 4) & (dtype != "fp32")
     buffers = np.where(warp_group | (tma > 0), stages, np.maximum(stages - 1, 1))
-    loop = buffers * (block_m + block_n) * block_k * (2 if dtype in ("bf16", "fp16") else 4) + 1024 * tma
+    loop = buffers * (block_m + block_n) * block_k * ITEMSIZE[dtype] + 1024 * tma
     return np.asarray(np.maximum(loop, block_m * block_n * 4))
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from tilerank.core.configs import TILE_ARGUMENTS, Config
 from tilerank.core.errors import InvalidInput
 from tilerank.core.gpus import KNOWN_GPUS
-from tilerank.core.problem import DTYPES, LAYOUTS, OPS, TORCH_DTYPES, standard_word
+from tilerank.core.problem import EIGHT_BIT, LAYOUTS, OPS, TORCH_DTYPES, standard_word
 from tilerank.core.table import ANY, Entry, Key, Table
 
 _INDUCTOR_KEY = re.compile(r"(?:([^+(]+)\+)?(\(\(.*\))(?:\+[^+]*=[^+]*)?\+(\w+)")
@@ -28,6 +28,8 @@ def to_inductor(table: Table, device: str | None = None) -> dict[str, list[dict[
     """Inductor's keys have no epilogue, so a problem's bare entry is preferred. `device` is torch's name for it."""
     result: dict[str, list[dict[str, Any]]] = {}
     for key, entries in sorted(table.entries.items(), key=lambda item: item[0].epilogue not in ("none", ANY)):
+        if key.dtype in EIGHT_BIT:  # Inductor's keys for these hold the scales, which a table does not know.
+            continue
         if key.gpu != ANY and key.gpu not in KNOWN_GPUS and not device:
             raise InvalidInput(f"Inductor's format needs the name that torch gives {key.gpu}; pass it as --device")
         prefix = "" if key.gpu == ANY else f"{KNOWN_GPUS[key.gpu].name if key.gpu in KNOWN_GPUS else device}+"
@@ -43,8 +45,8 @@ def _dtypes(name: str, allow_tf32: object) -> list[str]:
     except InvalidInput:
         return []
     if dtype != "fp32":
-        return [dtype]
-    return list(DTYPES[2:]) if allow_tf32 is None else ["tf32" if allow_tf32 in (True, "True") else "fp32"]
+        return [] if dtype in EIGHT_BIT else [dtype]
+    return ["tf32", "fp32"] if allow_tf32 is None else ["tf32" if allow_tf32 in (True, "True") else "fp32"]
 
 
 def _versioned(level: Any) -> Any:

@@ -10,18 +10,25 @@ from tilerank.core.gpus import gpu_key
 
 # Model files refer to these words by position: append only.
 OPS = ("mm", "addmm", "bmm", "baddbmm")
-DTYPES = ("bf16", "fp16", "tf32", "fp32")
+DTYPES = ("bf16", "fp16", "tf32", "fp32", "int8", "fp8", "fp8-fast")
 LAYOUTS = ("nn", "nt", "tn", "tt")
 EPILOGUES = ("none", "relu", "gelu", "residual", "gated")
 WORDS = {"op": OPS, "dtype": DTYPES, "layout": LAYOUTS, "epilogue": EPILOGUES}
 
 SIZES = ("m", "n", "k", "batch")
 FIELDS = (*SIZES, *WORDS, "gpu")
-ITEMSIZE = {"bf16": 2, "fp16": 2, "tf32": 4, "fp32": 4}
-TORCH_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "tf32": "float32", "fp32": "float32"}
+ITEMSIZE = {"bf16": 2, "fp16": 2, "tf32": 4, "fp32": 4, "int8": 1, "fp8": 1, "fp8-fast": 1}
+EIGHT_BIT = tuple(dtype for dtype in DTYPES if ITEMSIZE[dtype] == 1)
+TORCH_DTYPES = {
+    "bf16": "bfloat16", "fp16": "float16", "tf32": "float32", "fp32": "float32",
+    "int8": "int8", "fp8": "float8_e4m3fn", "fp8-fast": "float8_e4m3fn",
+}  # fmt: skip
 MAX_SIZE = 2**31 - 1
 
-_SPELLINGS = {"bfloat16": "bf16", "float16": "fp16", "half": "fp16", "float32": "fp32", "float": "fp32"}
+_SPELLINGS = {
+    "bfloat16": "bf16", "float16": "fp16", "half": "fp16", "float32": "fp32", "float": "fp32",
+    "float8_e4m3fn": "fp8", "float8_e5m2": "fp8",
+}  # fmt: skip
 _BATCHED = {"mm": "bmm", "addmm": "baddbmm"}
 
 
@@ -32,6 +39,7 @@ class Problem:
     `layout` has a letter for A and one for B: `n` is row-major and `t` transposed, so `nn.Linear` is `nt`.
     `epilogue` is the pointwise work that follows: `relu` stands for a bias and any cheap activation, `gelu`
     for a costly one, and `residual` and `gated` for those two with a second m x n tensor to read or write.
+    `int8` is `torch._int_mm`, `fp8` is `torch._scaled_mm`, and `fp8-fast` is that with `use_fast_accum`.
     Other spellings, such as `torch.bfloat16`, are stored in their standard form.
     """
 
@@ -63,6 +71,8 @@ class Problem:
         put(self, "k", whole_number("k", k))
         put(self, "batch", whole_number("batch", batch))
         op, dtype, layout, epilogue, gpu = _standard(str(op), str(dtype), str(layout), str(epilogue), str(gpu))
+        if dtype in EIGHT_BIT and (op, layout, batch) != ("mm", "nt", 1):
+            raise InvalidInput(f"{dtype} is ranked only as a single mm with layout nt")
         put(self, "op", _BATCHED.get(op, op) if batch > 1 else op)
         put(self, "dtype", dtype)
         put(self, "layout", layout)

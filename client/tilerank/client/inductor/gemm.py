@@ -11,6 +11,7 @@ from torch._inductor.kernel_inputs import MMKernelInputs
 from torch._inductor.virtualized import V
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
+from tilerank.client.inductor import quantised
 from tilerank.core.gpus import gpu_key
 from tilerank.core.problem import MAX_SIZE, Problem
 
@@ -41,21 +42,24 @@ def hinted_problem(inputs: Any, op: str) -> Problem | None:
     if inputs.device_type != "cuda" or torch.version.hip:
         raise Unsupported("only GEMMs on NVIDIA GPUs are ranked")
     a, b = inputs.mat1mat2()
-    if a.get_dtype() not in _DTYPES or not a.get_dtype() == b.get_dtype() == inputs.out_dtype():
+    if not (dtype := quantised.dtype(inputs) if op in quantised.OPS else _dtype(inputs)):
         raise Unsupported(f"{op} from {a.get_dtype()} to {inputs.out_dtype()} is not ranked")
-    dtype = _DTYPES[a.get_dtype()]
-    if dtype == "fp32" and torch.backends.cuda.matmul.fp32_precision == "tf32":
-        dtype = "tf32"
     m, n, k, batch = (min(_hint(size), MAX_SIZE) for size in _sizes(inputs))
     if 0 in (m, n, k, batch):
         return None
     layout = "".join("n" if matrix.get_stride()[-1] == 1 else "t" for matrix in (a, b))
+    if op in quantised.OPS:
+        if layout != "nt" or not quantised.suits_both(inputs, op):
+            raise Unsupported(f"{op} is ranked only in layout nt, at sizes that suit cuBLAS and Triton")
+        op = "mm"
     return Problem(m, n, k, dtype, layout, op=op, batch=batch, gpu=gpu_key(card(inputs).name))
 
 
-def inputs_of(call: Any) -> Any:
+def inputs_of(call: Any, op: str) -> Any:
     """The operands of a cuBLAS call as a Triton template takes them, with the bias broadcast."""
     nodes: list[Any] = [node if isinstance(node, ir.ReinterpretView) else ir.StorageBox(node) for node in call.inputs]
+    if op in quantised.OPS:
+        return quantised.for_template(nodes, call)
     if len(nodes) == 2:
         return MMKernelInputs(nodes)
     nodes[0] = ir.ExpandView.create(nodes[0], call.get_size())
@@ -97,6 +101,12 @@ def probes(call: Any, inputs: Any, op: str) -> list[Problem]:
 def has_own_bias(inputs: Any) -> bool:
     """Whether cuBLAS can add this addmm's bias itself. Any other is first copied into the result."""
     return bool(inputs.nodes()[0].get_stride()[-2:] == [0, 1] or inputs.mnk_symbolic()[0] == 1)
+
+
+def _dtype(inputs: Any) -> str | None:
+    a, b = inputs.mat1mat2()
+    dtype = _DTYPES.get(a.get_dtype()) if a.get_dtype() == b.get_dtype() == inputs.out_dtype() else None
+    return "tf32" if dtype == "fp32" and torch.backends.cuda.matmul.fp32_precision == "tf32" else dtype
 
 
 def _sizes(inputs: Any) -> tuple[Any, ...]:

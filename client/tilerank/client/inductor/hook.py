@@ -7,12 +7,12 @@ from typing import Any
 from torch._inductor import config, utils
 from torch._inductor.choices import InductorChoices
 
-from tilerank.client.inductor import cutlass, gemm, templates
+from tilerank.client.inductor import cutlass, gemm, quantised, templates
 from tilerank.client.report import log, warn_once
 from tilerank.client.session import Session
 from tilerank.core.configs import Config
 from tilerank.core.errors import TilerankError
-from tilerank.core.problem import OPS, Problem
+from tilerank.core.problem import Problem
 
 MARK = "tilerank"
 _BUILT_IN_BACKENDS = {"ATEN", "TRITON", "CPP"}
@@ -50,7 +50,7 @@ class Handler:
     ) -> Any:
         choices = None
         try:
-            choices = self._choices(kernel_inputs, templates, op_name)
+            choices = self._choices(kernel_inputs, templates, op_name, kwarg_overrides or {})
         except (TilerankError, gemm.Unsupported) as error:
             warn_once(f"keeping stock choices: {error}")
         except Exception as error:
@@ -60,12 +60,12 @@ class Handler:
             return self.base.get_template_configs(kernel_inputs, templates, op_name, kwarg_overrides)
         return choices
 
-    def _choices(self, inputs: Any, offered: list[Any], op: str) -> list[Any] | None:
+    def _choices(self, inputs: Any, offered: list[Any], op: str, overrides: Any) -> list[Any] | None:
         if "CUTLASS" in _backends():
             cutlass.listen()
         if "TRITON" not in _backends():  # The user's choice, or Inductor's own inside decompose_k.
             return None
-        if op not in OPS:
+        if op not in templates.CUBLAS_CHOICES:
             raise gemm.Unsupported(f"{op} is not ranked")
         # Under max-autotune, 2.13 asks three times for one addmm. The first answer stands for all.
         identity = (*inputs.nodes()[-2:], gemm.lowering_now())
@@ -73,6 +73,8 @@ class Handler:
             return []
         if self._overrides("get_template_configs"):
             raise gemm.Unsupported(f"{type(self.base).__name__} builds its own choices")
+        if op in quantised.OPS:
+            return self._for_quantised(inputs, offered, op, overrides)
         problem = gemm.hinted_problem(inputs, op)
         if problem is None:
             return None
@@ -83,15 +85,24 @@ class Handler:
             return self._for_inductors_timer(inputs, offered, op, problem)
 
         offer = Offer(op, utils.use_aten_gemm_kernels())
-        if self._overrides("_finalize_template_configs") or self._overrides("get_ktc"):
+        if self._narrows():
             configs, cublas = templates.left_by(self.base, inputs, op)
             offer = Offer(op, offer.allow_cublas and cublas, configs)
         if not offer.allow_cublas and not (gemm.is_static(inputs) and offer.configs != ()):
             return None
-        caller = templates.cublas(inputs, op)
-        caller.annotations["ktc"].annotations[MARK] = offer
         self._last = identity
-        return [caller]
+        return [_marked(inputs, offer, overrides)]
+
+    def _for_quantised(self, inputs: Any, offered: list[Any], op: str, overrides: Any) -> list[Any] | None:
+        """Inductor does not offer its plain template for scales by block."""
+        cublas = templates.CUBLAS_CHOICES[op]
+        if cublas not in offered or templates.plain_template(op) not in offered or _rivals_follow() or self._narrows():
+            return None
+        described = quantised.with_keywords(inputs.nodes(), inputs.out_dtype(), overrides.get(cublas.uid, {}))
+        if (problem := gemm.hinted_problem(described, op)) is None:
+            return None
+        self.session.check_covers(problem)
+        return [_marked(inputs, Offer(op, allow_cublas=True), overrides)]
 
     def _for_inductors_timer(self, inputs: Any, offered: list[Any], op: str, problem: Problem) -> list[Any] | None:
         """Narrows only the plain Triton template. Every other choice is kept."""
@@ -106,8 +117,17 @@ class Handler:
         ]
         return [*self.base.get_template_configs(inputs, others, op), *ranked] if ranked else None
 
+    def _narrows(self) -> bool:
+        return self._overrides("_finalize_template_configs") or self._overrides("get_ktc")
+
     def _overrides(self, method: str) -> bool:
         return getattr(type(self.base), method) is not getattr(InductorChoices, method)
+
+
+def _marked(inputs: Any, offer: Offer, overrides: Any) -> Any:
+    caller = templates.cublas(inputs, offer.op, overrides)
+    caller.annotations["ktc"].annotations[MARK] = offer
+    return caller
 
 
 def _backends() -> set[str]:

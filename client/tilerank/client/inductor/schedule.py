@@ -63,7 +63,7 @@ def _sites(scheduler: Any, nodes: list[Any], left_alone: Counter[str]) -> dict[_
         choice = getattr(call.node, "annotations", {}).get("ktc") if call.is_extern() else None
         if not (offer := choice and choice.annotations.get(MARK)):
             continue
-        inputs = gemm.inputs_of(call.node)
+        inputs = gemm.inputs_of(call.node, offer.op)
         try:
             probes = gemm.probes(call.node, inputs, offer.op)
             if probes[0].dtype == "tf32" and not templates.allows_tf32(inputs, offer.op) and offer.allow_cublas:
@@ -73,7 +73,7 @@ def _sites(scheduler: Any, nodes: list[Any], left_alone: Counter[str]) -> dict[_
             continue
         follower = epilogue.find(scheduler, call, taken)
         taken.add(follower.node)
-        op, kind = offer.op, follower.kind
+        op, kind = probes[0].op, follower.kind
         if op == "addmm" and not gemm.has_own_bias(inputs):
             op, kind = "mm", "gated" if kind in ("gelu", "gated") else "residual"
         static = len(probes) == 1

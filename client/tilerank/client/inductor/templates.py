@@ -14,17 +14,21 @@ from torch._inductor.template_heuristics.registry import get_template_heuristic
 from torch._inductor.template_heuristics.triton import GemmConfig
 from torch._inductor.virtualized import V
 
+from tilerank.client.inductor import quantised
 from tilerank.client.inductor.gemm import Unsupported
 from tilerank.core.configs import TILE_ARGUMENTS, Config
 
-_CUBLAS = {"mm": mm.aten_mm, "addmm": mm.aten_addmm, "bmm": bmm.aten_bmm, "baddbmm": bmm.aten_baddbmm}
+CUBLAS_CHOICES = {
+    "mm": mm.aten_mm, "addmm": mm.aten_addmm, "bmm": bmm.aten_bmm, "baddbmm": bmm.aten_baddbmm,
+    "int_mm": mm.aten__int_mm, "scaled_mm": mm.aten__fp8_mm,
+}  # fmt: skip
 
 
 def plain_template(op: str) -> Any:
     return bmm.bmm_template if "bmm" in op else mm.mm_template
 
 
-def cublas(inputs: Any, op: str) -> Any:
+def cublas(inputs: Any, op: str, overrides: Any) -> Any:
     """The call that a plain compile makes, free layout included, even under max-autotune."""
     bias, *matrices = inputs.nodes()
     if op == "addmm" and len(bias.get_size()) == 2 and bias.get_stride() == [0, 1]:
@@ -34,7 +38,7 @@ def cublas(inputs: Any, op: str) -> Any:
             [vector, *matrices], scalars={name: inputs.get_scalar(name) for name in ("alpha", "beta")}
         )
     with inductor_config.patch(max_autotune=False, max_autotune_gemm=False):
-        (caller,) = InductorChoices().get_template_configs(inputs, [_CUBLAS[op]], op)
+        (caller,) = InductorChoices().get_template_configs(inputs, [CUBLAS_CHOICES[op]], op, overrides)
     return caller
 
 
@@ -55,7 +59,9 @@ def triton(inputs: Any, op: str, config: Config, layout: Any) -> Any:
     heuristic._get_config_generator = lambda: lambda *_, **__: heuristic._finalize_mm_configs(only)
     with inductor_config.patch(max_autotune_gemm=True):
         arguments = heuristic.get_template_configs(inputs, op)
-        (choice,) = make_ktc_generator(template, arguments, heuristic.get_extra_kwargs(inputs, op), {}, layout, inputs)
+        extra = heuristic.get_extra_kwargs(inputs, op)
+        overrides = quantised.template_arguments(inputs) if op in quantised.OPS else {}
+        (choice,) = make_ktc_generator(template, arguments, extra, overrides, layout, inputs)
     if choice.choice is None:
         raise Unsupported(f"Inductor can't render {config}")
     return choice.choice
@@ -73,7 +79,7 @@ def decompose_k(inputs: Any, splits: int, layout: Any) -> Any:
 
 def left_by(handler: Any, inputs: Any, op: str) -> tuple[tuple[Config, ...], bool]:
     """Offers the exhaustive space to a user's own class: the configs that it keeps, and whether it keeps cuBLAS."""
-    offered = [_CUBLAS[op], plain_template(op)]
+    offered = [CUBLAS_CHOICES[op], plain_template(op)]
     with inductor_config.patch(max_autotune_gemm=True, max_autotune_gemm_search_space="EXHAUSTIVE"):
         generators = {template.uid: handler.get_ktc(inputs, template, op, {}) for template in offered}
         kept = list(handler._finalize_template_configs(generators, inputs, offered, op, {}))

@@ -11,7 +11,7 @@ from torch._inductor.codecache import PyCodeCache
 from torch._inductor.virtualized import V
 
 from tilerank.client import stopwatch
-from tilerank.client.inductor import epilogue, gemm, precompile, surgery
+from tilerank.client.inductor import epilogue, gemm, precompile, surgery, templates
 from tilerank.client.inductor.surgery import Site
 from tilerank.client.report import CUBLAS, Candidate, log
 from tilerank.core.configs import Config
@@ -105,7 +105,7 @@ def _cublas(site: Site, splits: int, follower: Any) -> Run:
     args = follower.get_args() if follower else ()
     # The epilogue must read what cuBLAS has just written, as it will in the graph.
     out = next((a.view(out.shape) for a in args if torch.is_tensor(a) and _fits(a, out)), out)
-    product = functools.partial(getattr(torch, site.op), *operands, out=out, **call.kwargs)
+    product = functools.partial(templates.CUBLAS_CHOICES[site.op].to_callable(), *operands, out=out, **call.kwargs)
     if splits != CUBLAS:
         a, b = operands
         parts = a.unflatten(1, (splits, -1)).transpose(0, 1), b.unflatten(0, (splits, -1))

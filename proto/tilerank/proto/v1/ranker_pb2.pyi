@@ -35,7 +35,7 @@ class Problem(google.protobuf.message.Message):
     op: builtins.str
     """mm (default), addmm, bmm or baddbmm."""
     dtype: builtins.str
-    """bf16 (default), fp16, tf32 or fp32."""
+    """bf16 (default), fp16, tf32, fp32, int8, fp8 or fp8-fast."""
     layout: builtins.str
     """A letter for A and one for B: n is row-major and t transposed. Default nt."""
     epilogue: builtins.str

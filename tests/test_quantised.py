@@ -1,0 +1,89 @@
+"""`_int_mm` and `_scaled_mm` under the plugin, on fake CUDA tensors."""
+
+import pytest
+import torch
+from fake_gpu import lower, tensor
+
+from tilerank.client import InvalidInput, Problem, Ranker, enable, policy
+
+FP8 = torch.float8_e4m3fn
+
+
+@pytest.fixture(autouse=True)
+def triton_wins(monkeypatch, caplog):
+    monkeypatch.setattr(policy, "advantage", lambda triton_ms, cublas_ms, _: 100 * cublas_ms / triton_ms)
+    yield
+    assert ", after " not in " ".join(record.getMessage() for record in caplog.get_records("call"))
+
+
+def ranked(function, make_inputs, **options):
+    decisions = []
+    with enable(on_report=decisions.extend):
+        return lower(function, make_inputs=make_inputs, **options), decisions
+
+
+def dequantised(x, w, scale):
+    return [(torch._int_mm(x, w.T) * scale).bfloat16()]
+
+
+def int8_inputs(m=256, k=512):
+    return lambda _: [tensor(m, k, dtype=torch.int8), tensor(1024, k, dtype=torch.int8), tensor(1024)]
+
+
+def fp8_inputs(*scales):
+    return lambda _: [
+        tensor(256, 512, dtype=FP8),
+        tensor(1024, 512, dtype=FP8),
+        *(tensor(*shape, dtype=torch.float32) for shape in scales),
+        tensor(1024),
+    ]
+
+
+@pytest.mark.parametrize("options", [{}, {"max_autotune_gemm": True}], ids=str)
+def test_int8_and_its_scaling_become_one_kernel(options):
+    code, (decision,) = ranked(dequantised, int8_inputs(), **options)
+    assert decision.problem == Problem(256, 1024, 512, "int8", epilogue="relu")
+    assert (code.launches, code.tiles()) == (["tem"], [decision.chosen[:5]])
+    assert "ACC_TYPE : tl.constexpr = tl.int32" in code.templates[0]
+
+
+@pytest.mark.parametrize("scales", [((), ()), ((1,), (1,)), ((256, 1), (1, 1024))], ids=str)
+@pytest.mark.parametrize(("fast", "biased"), [(False, True), (True, False)])
+def test_fp8_keeps_its_scales_bias_and_way_of_summing(scales, fast, biased):
+    def function(x, w, x_scale, w_scale, bias):
+        product = torch._scaled_mm(x, w.T, x_scale, w_scale, bias if biased else None, None, torch.bfloat16, fast)
+        return [product.relu()]
+
+    code, (decision,) = ranked(function, fp8_inputs(*scales))
+    assert decision.problem == Problem(256, 1024, 512, "fp8-fast" if fast else "fp8", epilogue="relu")
+    assert code.launches == ["tem"]
+    assert f"USE_FAST_ACCUM : tl.constexpr = {fast}" in code.templates[0]
+    assert code.templates[0].count("tl.load(in_ptr") == 2 + biased
+
+
+def test_where_cublas_wins_the_code_is_a_plain_compiles(monkeypatch):
+    def function(x, w, x_scale, w_scale, bias):
+        return [torch._scaled_mm(x, w.T, x_scale, w_scale, bias, out_dtype=torch.float16, use_fast_accum=True)]
+
+    monkeypatch.setattr(policy, "advantage", lambda *_: 0.5)
+    for case, inputs in ((function, fp8_inputs((), ())), (dequantised, int8_inputs())):
+        code, decisions = ranked(case, inputs)
+        assert (code.call, len(decisions)) == (lower(case, make_inputs=inputs).call, 1)
+
+
+@pytest.mark.parametrize("inputs", [int8_inputs(m=16), int8_inputs(k=520)])
+def test_sizes_that_do_not_suit_cublas_keep_stock_choices(inputs):
+    code, decisions = ranked(dequantised, inputs)
+    assert (code.call, decisions) == (lower(dequantised, make_inputs=inputs).call, [])
+
+
+def test_only_what_torch_has_is_a_problem():
+    assert Problem(8, 16, 32, torch.float8_e5m2).dtype == "fp8"
+    for other in ({"op": "addmm"}, {"layout": "nn"}, {"batch": 2}):
+        with pytest.raises(InvalidInput, match="single mm with layout nt"):
+            Problem(8, 16, 32, "int8", **other)
+
+
+def test_no_config_is_too_shallow_for_the_tensor_cores():
+    choices = Ranker("").rank(Problem(512, 512, 512, "int8"), 1400).choices
+    assert min(config.block_k for config, _ in choices if config) == 32
