@@ -75,6 +75,8 @@ def test_rankings_are_ordered_launchable_and_have_cublas_once(problem, top_k, wi
 
 def test_fp32_is_offered_no_step_along_k_that_spills_registers():
     assert max(config.block_k for config in triton(ranker.rank(Problem(64, 624, 256, "fp32"), 1400))) == 64
+    spills = Config(128, 64, 16, 2, 4)
+    assert [spills in triton(ranker.rank(Problem(512, 512, k, "fp32"), 1400)) for k in (8, 16, 17)] == [0, 0, 1]
 
 
 @given(problems, st.integers(1, 20))

@@ -102,11 +102,12 @@ class ConfigList:
         return {Config.decoded(row): place for place, row in enumerate(self.rows.tolist())}
 
     def usable(self, problem: Problem, shared_bytes: int, *, trim: bool) -> NDArray[np.bool_]:
-        """Which configs can launch. `trim` also drops tiles larger than the problem, as Inductor does."""
+        """Which configs can launch.
+
+        `trim` also drops tiles larger than the problem, as Inductor does, and fp32 ones that risk spilling registers.
+        """
         least_k = 32 if problem.dtype in EIGHT_BIT else 16  # What one tensor-core instruction takes.
-        # Without tensor cores a step along K is unrolled, and a long one can spill registers and run ten times slower.
-        most_k = 64 if problem.dtype == "fp32" else 256
-        caps = (_cap(problem.m), _cap(problem.n), min(max(_cap(problem.k), least_k), most_k)) if trim else None
+        caps = (_cap(problem.m), _cap(problem.n), max(_cap(problem.k), least_k)) if trim else None
         key = (problem.dtype, shared_bytes, caps, tma := _suits_tma(problem))
         if (mask := self._masks.get(key)) is None:
             mask = shared_bytes_needed(self.rows, problem.dtype) <= shared_bytes
@@ -114,6 +115,8 @@ class ConfigList:
             mask &= self.rows[:, 2] >= least_k
             if caps:
                 mask &= (self.rows[:, :3] <= caps).all(1)
+            if caps and problem.dtype == "fp32":
+                mask &= ~_may_spill(self.rows, caps[2])
             self._masks[key] = mask
         return mask
 
@@ -143,6 +146,15 @@ def shared_bytes_needed(rows: NDArray[np.int32], dtype: str) -> NDArray[np.int64
     buffers = np.where(warp_group | (tma > 0), stages, np.maximum(stages - 1, 1))
     loop = buffers * (block_m + block_n) * block_k * ITEMSIZE[dtype] + 1024 * tma
     return np.asarray(np.maximum(loop, block_m * block_n * 4))
+
+
+def _may_spill(rows: NDArray[np.int32], whole_k: int) -> NDArray[np.bool_]:
+    """Without tensor cores a step along K is unrolled. A long one can run ten times slower than it was timed.
+
+    That is worst where one step covers all of K: with real sizes the loop then folds away.
+    """
+    products_a_thread = rows[:, :3].prod(1) // (32 * rows[:, 4])
+    return np.asarray((rows[:, 2] > 64) | ((rows[:, 2] == whole_k) & (products_a_thread > 512)))
 
 
 def _cap(size: int) -> int:
