@@ -40,7 +40,8 @@ def prune_configs_by(
         except KeyError as error:
             raise InvalidInput(f"the kernel has no {error}; give its own names as `operands` and `blocks`") from None
         try:
-            dtype = "tf32" if tf32 and a.dtype == torch.float32 else a.dtype
+            dtype = standard_word("dtype", str(a.dtype))
+            dtype = {"fp32": "tf32" if tf32 else "fp32", "fp8": "fp8-fast"}.get(dtype, dtype)  # As `tl.dot` sums fp8.
             layout = "".join("n" if matrix.stride(-1) == 1 else "t" for matrix in (a, b))
             batch, gpu = a.shape[:-2].numel(), gpu_key(torch.cuda.get_device_name(a.device))
             problem = Problem(a.shape[-2], b.shape[-1], a.shape[-1], dtype, layout, epilogue, batch=batch, gpu=gpu)
