@@ -167,6 +167,16 @@ def test_doctor_says_what_is_missing(cli, server, monkeypatch):
     )
 
 
+def test_compare_takes_an_output_of_zeros_and_notices_nan():
+    import torch
+
+    from tilerank.bench.trial import distance
+
+    zeros, ones = torch.zeros(4), torch.ones(4)
+    assert [distance([got], [wanted]) for got, wanted in ((zeros, zeros), (ones, zeros), (zeros, ones))] == [0, 2, 1]
+    assert not distance([ones * torch.nan], [ones]) <= 1
+
+
 def test_compare_resumes_and_reports(cli, tmp_path):
     from tilerank.bench import results
     from tilerank.bench.results import Trial

@@ -106,7 +106,7 @@ def _mlp(rows: int) -> Built:
 def _gpt2_tf32() -> Built:
     from transformers import GPT2Config, GPT2Model
 
-    torch.backends.cuda.matmul.fp32_precision = "tf32"
+    torch.set_float32_matmul_precision("high")  # With the newer switch, 2.11's max-autotune raises an error.
     return _inference(GPT2Model(GPT2Config(n_layer=LAYERS)).eval(), torch.randint(50_000, (2, 256)), use_cache=False)
 
 
@@ -137,5 +137,5 @@ _BUILDERS: dict[str, Callable[[], Built]] = {
     "gpt2-tf32": _gpt2_tf32,
     "bert-train": functools.partial(_bert, train=True),
     "whisper": _whisper,
-    "mixer": functools.partial(_timm, "mixer_s16_224"),
+    "mixer": functools.partial(_timm, "mixer_s16_224", num_classes=0),  # Its head starts as zeros.
 }

@@ -54,7 +54,8 @@ def compile_against_run(points: Mapping[str, Mapping[str, tuple[float, float]]],
         for mode, cases in points.items():
             axes.scatter(*zip(*cases.values(), strict=True), label=_literal(mode), alpha=0.85)
             for case, point in cases.items() if len(cases) <= 12 and mode in ("stock", "tilerank") else ():
-                axes.annotate(_literal(case), point, (4, 2), textcoords="offset points", fontsize=7)
+                if mode == "stock" or abs(point[1] - 1) > 0.03:  # Nearer to plain, the labels would overlap.
+                    axes.annotate(_literal(case), point, (4, 2), textcoords="offset points", fontsize=7)
         axes.set_xscale("log")
         axes.xaxis.set(
             major_locator=LogLocator(subs=(1, 2, 5)), major_formatter="{x:g}", minor_formatter=NullFormatter()

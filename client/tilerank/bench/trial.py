@@ -66,8 +66,7 @@ def _prepare(case: Case, mode: str, bundle: Path | None) -> tuple[Trial, torch.c
         flush=True,
     )
 
-    difference = torch.stack([(a.double() - b.double()).norm() for a, b in zip(got, wanted, strict=True)]).norm()
-    trial.error = float(difference / torch.stack([b.double().norm() for b in wanted]).norm())
+    trial.error = distance(got, wanted)
     if not trial.error <= _TOLERANCE.get(wanted[0].dtype, 1e-2):
         trial.failure = f"the output differs from eager's by {trial.error:.1e}"
     if bundle and not bundle.exists() and (saved := torch.compiler.save_cache_artifacts()):
@@ -75,6 +74,12 @@ def _prepare(case: Case, mode: str, bundle: Path | None) -> tuple[Trial, torch.c
     graph = stopwatch.capture([lambda: built.run(compiled)])
     graph.keeps_alive = built, compiled  # type: ignore[attr-defined]
     return trial, graph
+
+
+def distance(got: list[torch.Tensor], wanted: list[torch.Tensor]) -> float:
+    """Relative to the norm of `wanted`, or absolute if that is all zeros."""
+    difference = torch.stack([(a.double() - b.double()).norm() for a, b in zip(got, wanted, strict=True)]).norm()
+    return float(difference) / (float(torch.stack([b.double().norm() for b in wanted]).norm()) or 1.0)
 
 
 def _compile_arguments(mode: str, trial: Trial, *, per_choice: bool) -> dict[str, Any]:

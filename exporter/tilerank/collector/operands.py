@@ -48,7 +48,7 @@ class Operands:
         self.arguments = (self._bias, *matrices) if "add" in problem.op else matrices
         self._late_bias = Family.of(problem).late_bias
         self._product = _product(problem, a.device)
-        torch.backends.cuda.matmul.fp32_precision = "tf32" if problem.dtype == "tf32" else "ieee"
+        torch.set_float32_matmul_precision("high" if problem.dtype == "tf32" else "highest")
 
     def cublas(self) -> None:
         self._product(*self.arguments, out=self._bare)
