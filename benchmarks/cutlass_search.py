@@ -2,7 +2,8 @@
 
     TORCHINDUCTOR_CUTLASS_DIR=cutlass python benchmarks/cutlass_search.py    # needs a GPU, nvcc and CUTLASS
 
-The first shape is tuned with a cold cache each way. The second reuses the built kernels, and shows only what is picked.
+Both share one cache, which starts empty, and the pruned search goes first. So on the first shape the full search finds
+an eighth of its kernels built, and its time is a lower bound. The second shape shows only what each search picks.
 """
 
 import functools
@@ -37,14 +38,11 @@ def tuned(name: str, x: torch.Tensor, w: torch.Tensor) -> Callable[[], object]:
 
 def main() -> None:
     random = functools.partial(torch.randn, device="cuda", dtype=torch.bfloat16)
-    first, *others = ((random(m, k), random(n, k)) for m, n, k in SHAPES)
     with fresh_cache():
-        pruned = tuned("tilerank", *first)
-    with fresh_cache():
-        for place, (x, w) in enumerate([first, *others]):
-            rivals = {"tilerank": tuned("tilerank", x, w) if place else pruned, "stock": tuned("stock", x, w)}
-            times = stopwatch.race({name: [run] for name, run in rivals.items()})
-            print(SHAPES[place], *(f"{name} {ms:.5f} ms" for name, ms in times.items()), flush=True)
+        for m, n, k in SHAPES:
+            x, w = random(m, k), random(n, k)
+            times = stopwatch.race({name: [tuned(name, x, w)] for name in BACKENDS})
+            print(f"{m}x{n}x{k}:", *(f"{name} {ms:.5f} ms" for name, ms in times.items()), flush=True)
 
 
 if __name__ == "__main__":
