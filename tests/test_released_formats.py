@@ -1,9 +1,12 @@
 """Files that earlier releases wrote. `released/` holds them unchanged."""
 
+import shutil
+
 import numpy as np
 import onnx
 import pytest
 
+from tilerank.bench import results
 from tilerank.cli import main
 from tilerank.client import ModelError, NotCovered, Problem, Ranker
 from tilerank.core.model import Model
@@ -32,6 +35,11 @@ def test_it_can_be_taught_a_dtype_that_its_release_lacked(tmp_path):
     assert main(f"train {timings} --from {MODEL} --steps 300 --holdout 0 --output {tmp_path}/m.onnx".split()) == 0
     ranker = Ranker("", tmp_path / "m.onnx")
     assert ranker.rank(Problem(2048, 2048, 1024, "int8", epilogue="relu")).choices[0].config
+
+
+def test_compare_results_of_version_1_open_whole(tmp_path):
+    shutil.copy("data/h100/suite.json", tmp_path / "results.json")
+    assert [len(trials["stock"].run_ms) for trials in results.load(tmp_path).values()] == [15] * 8
 
 
 def test_weights_from_a_later_release_still_rank_and_say_why_they_cannot_be_tuned(tmp_path):

@@ -149,7 +149,7 @@ def shared_bytes_needed(rows: NDArray[np.int32], dtype: str) -> NDArray[np.int64
 
 
 def _may_spill(rows: NDArray[np.int32], whole_k: int) -> NDArray[np.bool_]:
-    """Without tensor cores a step along K is unrolled. A long one can run ten times slower than it was timed.
+    """Without tensor cores a step along K is unrolled. A long one can run several times slower than it was timed.
 
     That is worst where one step covers all of K: with real sizes the loop then folds away.
     """
