@@ -116,8 +116,8 @@ def collect(workers: Sequence[AnyWorker], guide: Model, output: Path, options: O
 
 def _shares(options: Options, guide: Model, device: Device) -> Iterator[_Share]:
     def plan(sample: Sequence[Problem], size: int) -> Plan:
-        covers = sample[0].op in guide.info.ops and sample[0].dtype in guide.info.dtypes
-        return Plan(sample, size, guide if covers else Catalog()("h100"), device.gpu, options.seed, options.explore)
+        model = guide if guide.info.covers(sample[0]) else Catalog()("h100")
+        return Plan(sample, size, model, device.gpu, options.seed, options.explore)
 
     given: dict[Family, list[Problem]] = {}
     for problem in dict.fromkeys(dataclasses.replace(p, gpu=device.gpu.key) for p in options.problems):

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from tilerank.collector.kernels import Family, Kernel
-from tilerank.core.configs import Config, space
+from tilerank.core.configs import Config, products_a_thread, space
 from tilerank.core.gpus import Gpu
 from tilerank.core.model import Model
 from tilerank.core.problem import Problem
@@ -67,9 +67,7 @@ class Plan:
 
     def _orders(self, problems: Sequence[Problem]) -> Iterator[np.ndarray]:
         """For each problem, the places of its usable configs, fastest first by the guide."""
-        rows = self._space.rows
-        products = rows[:, :3].prod(1) // (32 * rows[:, 4])
-        quick = (self.family.dtype != "fp32") | (products <= _MOST_FP32_PRODUCTS_A_THREAD)
+        quick = (self.family.dtype != "fp32") | (products_a_thread(self._space.rows) <= _MOST_FP32_PRODUCTS_A_THREAD)
         for _, places, times, _ in predict([Query(p, self._space, True, 1) for p in problems], lambda _: self._guide):
             for place, ms in zip(places, times, strict=True):
                 order = ms.argsort()

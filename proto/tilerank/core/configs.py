@@ -148,13 +148,17 @@ def shared_bytes_needed(rows: NDArray[np.int32], dtype: str) -> NDArray[np.int64
     return np.asarray(np.maximum(loop, block_m * block_n * 4))
 
 
+def products_a_thread(rows: NDArray[np.int32]) -> NDArray[np.int64]:
+    """In one step along K."""
+    return np.asarray(rows[:, :3].prod(1) // (32 * rows[:, 4]))
+
+
 def _may_spill(rows: NDArray[np.int32], whole_k: int) -> NDArray[np.bool_]:
     """Without tensor cores a step along K is unrolled. A long one can run several times slower than it was timed.
 
     That is worst where one step covers all of K: with real sizes the loop then folds away.
     """
-    products_a_thread = rows[:, :3].prod(1) // (32 * rows[:, 4])
-    return np.asarray((rows[:, 2] > 64) | ((rows[:, 2] == whole_k) & (products_a_thread > 512)))
+    return np.asarray((rows[:, 2] > 64) | ((rows[:, 2] == whole_k) & (products_a_thread(rows) > 512)))
 
 
 def _cap(size: int) -> int:

@@ -47,8 +47,11 @@ class ModelInfo:
         check_version(fields.pop("format_version"), FORMAT_VERSION)
         return cls(**{**fields, "gpu": Gpu(**fields["gpu"])})
 
+    def covers(self, problem: Problem) -> bool:
+        return problem.op in self.ops and problem.dtype in self.dtypes
+
     def check_covers(self, problem: Problem) -> None:
-        if problem.op not in self.ops or problem.dtype not in self.dtypes:
+        if not self.covers(problem):
             raise NotCovered(
                 f"the {self.gpu.key} model covers {', '.join(self.ops)} in {', '.join(self.dtypes)}, "
                 f"not {problem.op} in {problem.dtype}"
