@@ -9,7 +9,7 @@ from tilerank.collector import kernels
 from tilerank.collector.kernels import Family, Kernel
 from tilerank.collector.operands import Operands, random_buffers
 from tilerank.core.configs import Config, ConfigList, shared_bytes_needed
-from tilerank.core.problem import Problem
+from tilerank.core.problem import EIGHT_BIT, Problem
 
 PROBLEMS = [
     Problem(40, 24, 48, "fp32", "nt", "relu"),
@@ -42,7 +42,7 @@ def interpret(problem):
 
     operands.spoil()
     assert not operands.matches(expected)
-    launch(Config(16, 16, 32, 2, 1))
+    launch(Config(16, 16, 32 if problem.dtype in EIGHT_BIT else 16, 2, 1))
     assert operands.matches(expected)
     operands.cublas()
     if problem.epilogue != "none":
