@@ -4,7 +4,7 @@ import pytest
 from hypothesis import settings
 from servers import Server
 
-from tilerank.client import report, session
+from tilerank.client import policy, report, session
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -16,6 +16,18 @@ def clean_slate(monkeypatch):
         monkeypatch.delenv(name)
     report.warn_once.cache_clear()
     session._ranker.cache_clear()
+
+
+@pytest.fixture
+def triton_wins(monkeypatch):
+    monkeypatch.setattr(policy, "advantage", lambda triton_ms, cublas_ms, _: 100 * cublas_ms / triton_ms)
+
+
+@pytest.fixture
+def nothing_goes_wrong_unseen(caplog):
+    """The plugin survives its own errors with a warning, which would let a test pass."""
+    yield
+    assert not [record.getMessage() for record in caplog.get_records("call") if ", after " in record.getMessage()]
 
 
 @pytest.fixture

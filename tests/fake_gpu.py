@@ -16,6 +16,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+from tilerank.client import enable
+
 SHARED_BYTES = 232_448
 
 
@@ -79,6 +81,13 @@ def lower(function, *shapes, dtype=torch.bfloat16, make_inputs=None, gpu=(), **o
     """The generated module for `function` on tensors of these shapes. `options` are Inductor's."""
     with card(*gpu), config.patch({"compile_threads": 1, **options}):
         return generate(*trace(function, make_inputs or (lambda _: [tensor(*shape, dtype=dtype) for shape in shapes])))
+
+
+def ranked(function, *shapes, plugin=None, **options):
+    """As `lower`, with the plugin on. Also returns its decisions."""
+    decisions = []
+    with enable(on_report=decisions.extend, **plugin or {}):
+        return lower(function, *shapes, **options), decisions
 
 
 class Code:

@@ -24,11 +24,6 @@ def fresh(caplog, monkeypatch):
     ]
 
 
-@pytest.fixture
-def triton_wins(monkeypatch):
-    monkeypatch.setattr(policy, "advantage", lambda triton_ms, cublas_ms, _: 100 * cublas_ms / triton_ms)
-
-
 def rand(*shape, dtype=torch.bfloat16):
     return (
         torch.randn(shape, device="cuda", dtype=dtype) / shape[-1] ** 0.25

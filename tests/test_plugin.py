@@ -6,7 +6,7 @@ import socket
 import fake_gpu
 import pytest
 import torch
-from fake_gpu import lower, tensor
+from fake_gpu import lower, ranked, tensor
 from servers import model_variant, tampering
 from torch._dynamo.source import ConstantSource
 from torch._inductor import config
@@ -20,6 +20,7 @@ from tilerank.client.inductor import templates, timing
 from tilerank.core import sheets, table_file
 from tilerank.core.configs import launches
 
+pytestmark = pytest.mark.usefixtures("nothing_goes_wrong_unseen")
 MLP = (4, 64, 512), (1024, 512), (1024,), (512, 1024)
 
 
@@ -31,22 +32,10 @@ def linear(x, w):
     return [functional.linear(x, w)]
 
 
-def ranked(function, *shapes, plugin=None, **options):
-    decisions = []
-    with enable(on_report=decisions.extend, **plugin or {}):
-        return lower(function, *shapes, **options), decisions
-
-
 @pytest.fixture(autouse=True)
-def nothing_goes_wrong_unseen(caplog):
+def tf32_is_turned_off_again():
     yield
     torch.backends.cuda.matmul.fp32_precision = "ieee"
-    assert not [record.getMessage() for record in caplog.get_records("call") if ", after " in record.getMessage()]
-
-
-@pytest.fixture
-def triton_wins(monkeypatch):
-    monkeypatch.setattr(policy, "advantage", lambda triton_ms, cublas_ms, _: 100 * cublas_ms / triton_ms)
 
 
 @pytest.fixture

@@ -2,24 +2,12 @@
 
 import pytest
 import torch
-from fake_gpu import lower, tensor
+from fake_gpu import lower, ranked, tensor
 
-from tilerank.client import InvalidInput, Problem, Ranker, enable, policy
+from tilerank.client import InvalidInput, Problem, Ranker, policy
 
+pytestmark = pytest.mark.usefixtures("triton_wins", "nothing_goes_wrong_unseen")
 FP8 = torch.float8_e4m3fn
-
-
-@pytest.fixture(autouse=True)
-def triton_wins(monkeypatch, caplog):
-    monkeypatch.setattr(policy, "advantage", lambda triton_ms, cublas_ms, _: 100 * cublas_ms / triton_ms)
-    yield
-    assert ", after " not in " ".join(record.getMessage() for record in caplog.get_records("call"))
-
-
-def ranked(function, make_inputs, **options):
-    decisions = []
-    with enable(on_report=decisions.extend):
-        return lower(function, make_inputs=make_inputs, **options), decisions
 
 
 def dequantised(x, w, scale):
@@ -41,7 +29,7 @@ def fp8_inputs(*scales):
 
 @pytest.mark.parametrize("options", [{}, {"max_autotune_gemm": True}], ids=str)
 def test_int8_and_its_scaling_become_one_kernel(options):
-    code, (decision,) = ranked(dequantised, int8_inputs(), **options)
+    code, (decision,) = ranked(dequantised, make_inputs=int8_inputs(), **options)
     assert decision.problem == Problem(256, 1024, 512, "int8", epilogue="relu")
     assert (code.launches, code.tiles()) == (["tem"], [decision.chosen[:5]])
     assert "ACC_TYPE : tl.constexpr = tl.int32" in code.templates[0]
@@ -54,7 +42,7 @@ def test_fp8_keeps_its_scales_bias_and_way_of_summing(scales, fast, biased):
         product = torch._scaled_mm(x, w.T, x_scale, w_scale, bias if biased else None, None, torch.bfloat16, fast)
         return [product.relu()]
 
-    code, (decision,) = ranked(function, fp8_inputs(*scales))
+    code, (decision,) = ranked(function, make_inputs=fp8_inputs(*scales))
     assert decision.problem == Problem(256, 1024, 512, "fp8-fast" if fast else "fp8", epilogue="relu")
     assert code.launches == ["tem"]
     assert f"USE_FAST_ACCUM : tl.constexpr = {fast}" in code.templates[0]
@@ -67,13 +55,13 @@ def test_where_cublas_wins_the_code_is_a_plain_compiles(monkeypatch):
 
     monkeypatch.setattr(policy, "advantage", lambda *_: 0.5)
     for case, inputs in ((function, fp8_inputs((), ())), (dequantised, int8_inputs())):
-        code, decisions = ranked(case, inputs)
+        code, decisions = ranked(case, make_inputs=inputs)
         assert (code.call, len(decisions)) == (lower(case, make_inputs=inputs).call, 1)
 
 
 @pytest.mark.parametrize("inputs", [int8_inputs(m=16), int8_inputs(k=520)])
 def test_sizes_that_do_not_suit_cublas_keep_stock_choices(inputs):
-    code, decisions = ranked(dequantised, inputs)
+    code, decisions = ranked(dequantised, make_inputs=inputs)
     assert (code.call, decisions) == (lower(dequantised, make_inputs=inputs).call, [])
 
 
