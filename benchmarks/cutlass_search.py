@@ -18,7 +18,8 @@ from torch._inductor.utils import fresh_cache
 from tilerank.client import stopwatch
 
 SHAPES = [(3072, 5120, 2048), (448, 3584, 1280)]
-OPTIONS = {"max_autotune_gemm": True, "max_autotune_gemm_backends": "CUTLASS"}
+# Inductor would leave out the kernels that are not built within five minutes, and perhaps its best one.
+OPTIONS = {"max_autotune_gemm": True, "max_autotune_gemm_backends": "CUTLASS", "precompilation_timeout_seconds": 3600}
 BACKENDS = {"tilerank": "tilerank", "stock": "inductor"}
 
 
