@@ -20,7 +20,7 @@ def main() -> None:
         problem
         for family, share in shapes.FAMILIES.items()
         if family.dtype == "bf16" and share > 1
-        for problem in itertools.islice(shapes.random_problems(family, SEED), min(share, 3))
+        for problem in itertools.islice(shapes.random_problems(family, SEED), 3 * min(share, 3))
     ]
     gains = []
     print("first pick ms, best default ms, speed-up, problem")
