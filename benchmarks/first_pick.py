@@ -19,24 +19,23 @@ DATA = Path(__file__).parents[1] / "data/h100"
 
 
 def main() -> None:
+    trained = timings.read([DATA / "train.parquet", *DATA.glob("collected*.parquet")]).problems()
+    known = {(p.batch, p.m, p.n, p.k) for p in trained}
     problems = [
         problem
         for family, share in shapes.FAMILIES.items()
         if family.dtype == "bf16" and share > 1
         for problem in itertools.islice(shapes.random_problems(family, SEED), 3 * min(share, 3))
+        if (problem.batch, problem.m, problem.n, problem.k) not in known
     ]
-    trained = timings.read([DATA / "train.parquet", *DATA.glob("collected*.parquet")]).problems()
-    known = {(p.batch, p.m, p.n, p.k) for p in trained}
     gains: dict[str, list[float]] = {"the first pick": [], "the better of two picks": []}
     print("first pick ms, second pick ms, best default ms, problem")
     for decision, defaults in contests([[problem] for problem in problems], 600, with_defaults=True):
-        if ((p := decision.problem).batch, p.m, p.n, p.k) in known:
-            continue
         first, second, *_ = (decision.measured_ms.get(c, math.inf) for c, _ in decision.ranking.choices if c)
         theirs = min(decision.measured_ms.get(c, math.inf) for c in defaults)
         for some, ours in zip(gains.values(), (first, min(first, second)), strict=True):
             some.append(theirs / ours)
-        print(f"{first:.5f} {second:.5f} {theirs:.5f} {p}", flush=True)
+        print(f"{first:.5f} {second:.5f} {theirs:.5f} {decision.problem}", flush=True)
     for name, some in gains.items():
         error = statistics.stdev(map(math.log, some)) / math.sqrt(len(some))
         print(f"{name}, {len(some)} shapes: x{statistics.geometric_mean(some):.3f}, standard error {error:.3f}")
