@@ -11,7 +11,7 @@ from unittest import mock
 
 from tilerank.client import policy
 from tilerank.client.report import CUBLAS, Decision
-from tilerank.core.configs import TILE_ARGUMENTS, Config
+from tilerank.core.configs import Config
 from tilerank.core.files import locked
 from tilerank.core.problem import Problem
 
@@ -90,4 +90,4 @@ def _default_list(site: Any) -> list[Config]:
     heuristic = get_template_heuristic(templates.plain_template(site.op).uid, "cuda", site.op)
     with config.patch(max_autotune_gemm=True):
         offered = [params.to_kwargs() for params in heuristic.get_template_configs(site.inputs, site.op)]
-    return [Config(*(arguments[name] for name in TILE_ARGUMENTS)) for arguments in offered]
+    return list(map(Config.from_arguments, offered))

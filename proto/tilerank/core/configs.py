@@ -38,6 +38,12 @@ class Config(NamedTuple):
     def decoded(cls, row: Sequence[int]) -> Self:
         return cls(row[0], row[1], row[2], row[3], row[4], row[5], TEMPLATES[row[6]])
 
+    @classmethod
+    def from_arguments(cls, arguments: Mapping[str, Any], template: str = "mm") -> Self:
+        """From the keywords of one of Inductor's templates, which may leave out GROUP_M."""
+        given = {"GROUP_M": 8, **arguments}
+        return cls._make([*(given[name] for name in TILE_ARGUMENTS), template])
+
 
 COLUMNS = Config._fields
 TILE_COLUMNS = COLUMNS[:5]

@@ -92,8 +92,7 @@ def _inductor(document: Mapping[str, Any]) -> Iterator[tuple[Key, Config | None]
         }
         for choice in choices:
             if (template := choice["template_id"]) in ("triton::mm", "triton::bmm", _TMA_ID):
-                numbers = ({"GROUP_M": 8, **choice}[name] for name in TILE_ARGUMENTS)
-                config = Config._make([*numbers, "tma" if template == _TMA_ID else "mm"])
+                config = Config.from_arguments(choice, "tma" if template == _TMA_ID else "mm")
             elif not template.startswith("aten::"):
                 continue
             for dtype in _dtypes(name, choice.get("ALLOW_TF32")):

@@ -15,6 +15,6 @@ def on_timing(note: Callable[[Config, float], None]) -> None:
         for caller, ms in timings.items():
             choice = getattr(caller, "annotations", {}).get("ktc")
             if choice and set(TILE_ARGUMENTS) <= (arguments := choice.params.to_kwargs()).keys():
-                note(Config(*(arguments[name] for name in TILE_ARGUMENTS)), ms)
+                note(Config.from_arguments(arguments), ms)
 
     add_feedback_saver(saver)

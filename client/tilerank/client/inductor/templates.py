@@ -16,7 +16,7 @@ from torch._inductor.virtualized import V
 
 from tilerank.client.inductor import quantised
 from tilerank.client.inductor.gemm import Unsupported
-from tilerank.core.configs import TILE_ARGUMENTS, Config
+from tilerank.core.configs import Config
 
 CUBLAS_CHOICES = {
     "mm": mm.aten_mm, "addmm": mm.aten_addmm, "bmm": bmm.aten_bmm, "baddbmm": bmm.aten_baddbmm,
@@ -85,5 +85,5 @@ def left_by(handler: Any, inputs: Any, op: str) -> tuple[tuple[Config, ...], boo
         kept = list(handler._finalize_template_configs(generators, inputs, offered, op, {}))
     if not kept or any(choice.template not in offered for choice in kept):
         raise Unsupported(f"{type(handler).__name__} chooses kernels that are not ranked")
-    arguments = [{"GROUP_M": 8, **choice.params.to_kwargs()} for choice in kept if choice.template is offered[1]]
-    return tuple(Config(*(given[name] for name in TILE_ARGUMENTS)) for given in arguments), len(arguments) < len(kept)
+    arguments = [choice.params.to_kwargs() for choice in kept if choice.template is offered[1]]
+    return tuple(map(Config.from_arguments, arguments)), len(arguments) < len(kept)
